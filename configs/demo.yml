@@ -7,7 +7,7 @@ data:
   train:
     - {generated: demo, split: train}
   eval: {generated: demo, split: validation}
-  vocab_size: 400
+  vocab_size: 656  # 256 of them are single bytes
   max_length: 32
 model:
   encoder_layers: 2

@@ -2,6 +2,9 @@
 # What htcondor.sub runs: the check, then training, on the GPUs that HTCondor assigned.
 set -uo pipefail
 
+# HTCondor empties a job's own output files each time that it restarts the job.
+if [ -n "${TFMP_LOG:-}" ]; then exec >>"$TFMP_LOG" 2>&1; fi
+
 read -ra tfmp <<<"${TFMP_COMMAND:-tfmp}"
 read -ra train_flags <<<"${TFMP_TRAIN_FLAGS:-}"
 IFS=, read -ra gpus <<<"${CUDA_VISIBLE_DEVICES:?HTCondor assigned no GPU. Set request_gpus}"

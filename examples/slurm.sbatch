@@ -8,20 +8,28 @@
 #SBATCH --cpus-per-task=8
 #SBATCH --mem=64G
 #SBATCH --time=04:00:00
-#SBATCH --signal=USR1@300
+#SBATCH --signal=B:USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -uo pipefail
 
 read -ra tfmp <<<"${TFMP_COMMAND:-tfmp}"
 read -ra train_flags <<<"${TFMP_TRAIN_FLAGS:-}"
-# Slurm hides the other cards from each step, so only the count is needed.
+# Slurm hides the other cards from the job, so only the count is needed.
 flags=("$@" --num_gpus "${SLURM_GPUS_ON_NODE:?this job has no GPU. Submit it with --gres=gpu:N}")
 
-trap : TERM  # outlive the signal, or the job would end while tfmp is saving
+# No srun: where Slurm signals every process of a job, srun answers SIGTERM by killing tfmp before it has saved.
+# Slurm may also signal this script alone, so pass the signal on, and wait until the save is done.
+was_signalled=0
+trap 'was_signalled=1; kill $! 2>/dev/null' TERM USR1
+run() {
+  ((was_signalled)) && return 75
+  "${tfmp[@]}" "$@" &
+  while kill -0 $! 2>/dev/null; do wait $!; done  # a signal ends each wait early
+  wait $!
+}
 
-srun "${tfmp[@]}" check "${flags[@]}" &&
-  srun "${tfmp[@]}" train "${flags[@]}" "${train_flags[@]}"
+run check "${flags[@]}" && run train "${flags[@]}" "${train_flags[@]}"
 status=$?
 
 # scancel gives 75 too, but its job no longer runs, and must stay cancelled.

@@ -18,6 +18,9 @@ read -ra train_flags <<<"${TFMP_TRAIN_FLAGS:-}"
 # Slurm hides the other cards from each step, so only the count is needed.
 flags=("$@" --num_gpus "${SLURM_GPUS_ON_NODE:?this job has no GPU. Submit it with --gres=gpu:N}")
 
+# In Slurm 22.05 and 23.02, srun does not inherit --cpus-per-task, and would give each worker one core.
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
+
 trap : TERM  # outlive the signal, or the job would end while tfmp is saving
 
 # The workers end together by themselves. One that srun killed would hide their exit code.

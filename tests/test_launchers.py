@@ -1,6 +1,7 @@
 """The scheduler examples and docker/run.sh, against stand-ins for the programs that they call."""
 
 import os
+import signal
 import subprocess
 
 import pytest
@@ -11,12 +12,16 @@ STAND_INS = {
     "tfmp": """
         echo "tfmp $*" >>calls
         if [ "$1" = "$WAIT_IN" ]; then
-          trap 'echo stopped >>calls; exit 75' TERM
+          trap 'trap "" TERM; sleep 0.2; echo stopped >>calls; exit 75' TERM
           echo waiting
           for _ in $(seq 200); do sleep 0.05; done
         fi
         if [ "$1" = check ]; then exit "${CHECK:-0}"; else exit "${TRAIN:-0}"; fi""",
-    "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
+    "srun": """
+        echo "${SRUN_CPUS_PER_TASK:-}" >cpus
+        while [[ $1 == --* ]]; do shift; done
+        trap 'kill -KILL $!; exit 137' TERM  # as the real one does
+        "$@" & wait $!""",
     "squeue": 'echo "${STATE:-RUNNING}"',
     "scontrol": 'echo "scontrol $*" >>calls',
     "docker": 'printf "%s\\n" "$@" >>calls',
@@ -35,13 +40,13 @@ def launch(tmp_path):
         (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
         (tmp_path / name).chmod(0o755)
 
-    def run(script, **variables):
+    def run(script, send=os.kill, number=signal.SIGTERM, **variables):
         (tmp_path / "calls").write_text("")
         variables |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOME": str(tmp_path)}
         command = ["bash", ROOT / script, "--config", "a.yml"]
-        with subprocess.Popen(command, cwd=tmp_path, env=variables, stdout=subprocess.PIPE) as process:
+        with subprocess.Popen(command, cwd=tmp_path, env=variables, stdout=subprocess.PIPE, process_group=0) as process:
             if process.stdout.readline() == b"waiting\n":
-                process.terminate()
+                send(process.pid, number)
         return process.returncode, (tmp_path / "calls").read_text().splitlines()
 
     return run
@@ -75,6 +80,25 @@ def test_slurm_requeues_only_a_stopped_job_that_was_not_cancelled(launch, script
 def test_an_eviction_reaches_tfmp(launch, command):
     code, calls = launch("examples/htcondor.sh", WAIT_IN=command, **CONDOR)
     assert (code, calls[-2:]) == (75, [f"tfmp {command} {FLAGS}", "stopped"])
+
+
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.kill, signal.SIGUSR1), (os.kill, signal.SIGTERM), (os.killpg, signal.SIGTERM)]
+)
+def test_slurm_saves_whether_the_script_or_every_process_is_signalled(launch, send, number):
+    code, calls = launch("examples/slurm.sbatch", send, number, WAIT_IN="train", **SLURM)
+    assert (code, calls[-2:]) == (75, ["stopped", "scontrol requeue 7"])
+
+
+def test_srun_is_told_the_cores_of_a_task(launch, tmp_path):
+    launch("examples/slurm_distributed.sbatch", SLURM_CPUS_PER_TASK="16", **SLURM)
+    assert (tmp_path / "cpus").read_text() == "16\n"
+
+
+def test_a_restart_under_htcondor_appends_to_the_log(launch, tmp_path):
+    for _ in range(2):
+        launch("examples/htcondor.sh", TFMP_LOG="log", TFMP_COMMAND="echo", **CONDOR)
+    assert (tmp_path / "log").read_text().count(f"train {FLAGS}") == 2
 
 
 def test_docker_gets_the_gpus_the_user_and_each_folder_once(launch, tmp_path):

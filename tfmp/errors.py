@@ -1,5 +1,9 @@
 """The failures that are not bugs, each with its exit code."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TfmpError(Exception):
     """A failure whose message names the cause and the remedy."""
@@ -35,3 +39,23 @@ class StoppedError(TfmpError):
     """A signal ended the work; the same command goes on with it."""
 
     exit_code = 75
+
+
+@contextmanager
+def explaining_system_errors() -> Iterator[None]:
+    """The last resort for what the system refuses, wherever a job touches it: that is never a bug of ours."""
+    try:
+        yield
+    except MemoryError as error:
+        raise OutOfMemoryError(
+            f"This machine ran out of memory{f' ({error})' if str(error) else ''}. "
+            "Look for too large a size in the config or the flags, or use a machine with more memory."
+        ) from error
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise InputError(f"{error.strerror}. Raise the limit with `ulimit -n`.") from error
+        if error.filename is None:
+            raise
+        raise InputError(
+            f"Cannot use {error.filename}: {error.strerror}. Check the path, and the permissions of it and its folders."
+        ) from error

@@ -9,7 +9,7 @@ from tfmp.config import Corpus, DataConfig
 from tfmp.data import token_cache
 from tfmp.data.dataset import prepare_dataset
 from tfmp.data.demo import demo_pairs
-from tfmp.data.token_cache import open_tokenized, tokenize_corpus
+from tfmp.data.token_cache import open_tokenized, tokenize_corpora
 from tfmp.data.tokenizer_training import tokenizers_for
 from tfmp.errors import InputError
 
@@ -26,7 +26,7 @@ def data_of(corpus, vocab_size=150):
 
 
 def cached(corpus, tokenizers=None):
-    return tokenize_corpus(corpus, data_of(corpus), tokenizers or tokenizers_for(data_of(corpus)))
+    return tokenize_corpora(data_of(corpus), tokenizers or tokenizers_for(data_of(corpus)))
 
 
 def texts(folder, tokenizers):
@@ -37,12 +37,13 @@ def texts(folder, tokenizers):
     ]
 
 
-def test_too_small_a_vocabulary_names_a_size_that_works(tmp_path):
+def test_too_small_a_vocabulary_names_a_size_that_works(tmp_path, capsys):
     corpus = parallel_corpus(tmp_path, TEXT)
     with pytest.raises(InputError, match=r"data\.vocab_size") as caught:
         tokenizers_for(data_of(corpus, 10))
     size = int(re.search(r"at least (\d+)", str(caught.value))[1])
-    assert len(tokenizers_for(data_of(corpus, size)).source) == size
+    assert len(tokenizers_for(data_of(corpus, size)).source) == size + 256
+    assert "so they are added" in capsys.readouterr().err
 
 
 def test_too_large_a_vocabulary_is_adjusted_aloud(tmp_path, capsys):
@@ -67,9 +68,9 @@ def test_a_damaged_tokenizer_is_trained_again(tmp_path, capsys):
 def test_a_blank_side_drops_its_pair_and_shifts_no_other(tmp_path):
     data = data_of(parallel_corpus(tmp_path, [*TEXT[:4], (TEXT[4][0], " "), *TEXT[5:]]))
     tokenizers = tokenizers_for(data)
-    dataset, (folder,) = prepare_dataset(data, tokenizers)
+    dataset, folder = prepare_dataset(data, tokenizers)
     assert dataset.dropped == {"empty": 1, "too_long": 0}
-    assert [texts(folder, tokenizers)[index] for index in dataset.kept[0]] == TEXT[:4] + TEXT[5:]
+    assert [texts(folder, tokenizers)[index] for index in dataset.kept] == TEXT[:4] + TEXT[5:]
 
 
 def test_moved_files_are_not_read_again(tmp_path, monkeypatch):
@@ -91,7 +92,7 @@ def test_the_cache_follows_the_file_its_columns_and_the_tokenizer(tmp_path):
 
 def test_the_same_pairs_in_another_format_are_the_same_data(tmp_path):
     corpora = [Corpus(path=save(tmp_path / name, write(PAIRS))) for name, write in WRITERS.items()]
-    assert len({open_tokenized(cached(corpus)).digest for corpus in corpora}) == 1
+    assert len({open_tokenized(cached(corpus)).parts[0].digest for corpus in corpora}) == 1
 
 
 @pytest.mark.parametrize(

@@ -13,22 +13,22 @@ from tfmp.data.packing import pack
 from tfmp.data.rows import Plane
 from tfmp.data.stream import BatchShape, Cursor, RowStream
 from tfmp.data.synthetic import synthetic_dataset
-from tfmp.data.token_cache import Sentences, TokenizedCorpus
+from tfmp.data.tokenized import Part, Sentences, TokenizedCorpus
 
 WIDTH = 16
 
 
-def numbered(lengths, first=1):
-    """Pair N's tokens are all N in the source and all -N in the target."""
+def numbered(*parts):
+    """Each part is its pairs' lengths by their numbers. Pair N's tokens are N in the source and -N in the target."""
     sides = [
-        Sentences.from_lists([[sign * number] * pair[side] for number, pair in enumerate(lengths, first)])
+        Sentences.from_lists([[sign * number] * pair[side] for part in parts for number, pair in part.items()])
         for side, sign in enumerate((1, -1))
     ]
-    return TokenizedCorpus(*sides)
+    return TokenizedCorpus(*sides, tuple(Part(len(part)) for part in parts))
 
 
-def corpus_of(count, first=1):
-    return numbered(seeded(count).randint(1, 9, (count, 2)), first)
+def part_of(count, first=1):
+    return dict(enumerate(seeded(count).randint(1, 9, (count, 2)), first))
 
 
 def unpack(rows):
@@ -56,7 +56,7 @@ def test_the_packer_places_every_pair_once_and_overfills_no_row(count, width, se
 @given(st.lists(st.tuples(st.integers(0, WIDTH + 2), st.integers(0, WIDTH + 2)), max_size=60), st.integers(1, 5))
 def test_an_epoch_holds_every_kept_pair_once_in_one_shape(lengths, rows):
     lengths = [(WIDTH, 1), *lengths]
-    dataset = Dataset([numbered(lengths)], [None], WIDTH)
+    dataset = Dataset(numbered(dict(enumerate(lengths, 1))), [None], WIDTH)
     batches = list(RowStream(dataset, 1, Cursor(), max_epochs=1).batches(BatchShape(3, 2, rows, WIDTH)))
     kept = [(number, *pair) for number, pair in enumerate(lengths, 1) if min(pair) > 0 and max(pair) <= WIDTH]
     assert sorted(pair for batch in batches for pair in unpack(batch.rows)) == kept
@@ -66,7 +66,7 @@ def test_an_epoch_holds_every_kept_pair_once_in_one_shape(lengths, rows):
 
 def test_the_workers_shares_make_up_each_batch_and_all_count_its_tokens(monkeypatch):
     monkeypatch.setattr(stream, "_BLOCK_PAIRS", 16)
-    dataset, shape = Dataset([corpus_of(50)], [None], WIDTH), BatchShape(2, 6, 1, WIDTH)
+    dataset, shape = Dataset(numbered(part_of(50)), [None], WIDTH), BatchShape(2, 6, 1, WIDTH)
     whole = RowStream(dataset, 1, Cursor(), max_epochs=3).batches(shape)
     workers = [RowStream(dataset, 1, Cursor(), max_epochs=3).batches(shape, index, 3) for index in range(3)]
     for batch, *shares in zip(whole, *workers, strict=True):
@@ -81,7 +81,7 @@ def test_the_workers_shares_make_up_each_batch_and_all_count_its_tokens(monkeypa
 
 def test_a_cursor_resumes_anywhere_across_blocks_and_epochs(monkeypatch):
     monkeypatch.setattr(stream, "_BLOCK_PAIRS", 16)
-    dataset = Dataset([corpus_of(30), corpus_of(20, 100)], [None, None], WIDTH)
+    dataset = Dataset(numbered(part_of(30), part_of(20, 100)), [None, None], WIDTH)
     whole = RowStream(dataset, 1, Cursor(), max_epochs=3).take(80)
     assert set(Counter(unpack(whole)).values()) == {3}
     walker = RowStream(dataset, 1, Cursor(), max_epochs=3)
@@ -92,18 +92,29 @@ def test_a_cursor_resumes_anywhere_across_blocks_and_epochs(monkeypatch):
 
 
 def test_each_seed_and_epoch_has_its_own_order():
-    dataset = Dataset([corpus_of(50)], [None], WIDTH)
-    assert len({tuple(dataset.epoch_order(seed, epoch)[1]) for seed in (1, 2) for epoch in (0, 1)}) == 4
+    dataset = Dataset(numbered(part_of(50)), [None], WIDTH)
+    assert len({tuple(dataset.epoch_order(seed, epoch)) for seed in (1, 2) for epoch in (0, 1)}) == 4
 
 
 def test_corpora_mix_as_their_weights_say():
-    dataset = Dataset([corpus_of(40), corpus_of(360, 1000)], [3, 1], WIDTH)
+    dataset = Dataset(numbered(part_of(40), part_of(360, 1000)), [3, 1], WIDTH)
     numbers = [pair[0] for pair in unpack(RowStream(dataset, 1, Cursor(), max_epochs=4).take(1000))]
     small, large = (Counter(n for n in numbers if (n < 1000) == is_small) for is_small in (True, False))
     assert (small.total(), large.total()) == (1200, 400)
     assert set(small.values()) == {30}
     assert len(large) == 360  # none comes twice before all have come once
     assert np.mean(np.array(numbers[:200]) < 1000) == pytest.approx(0.75, abs=0.1)
+
+
+def test_a_tiny_corpus_with_a_large_weight_is_seeded_rarely_and_still_comes_in_whole_passes(monkeypatch):
+    seeds = []
+    monkeypatch.setattr("tfmp.data.dataset.seeded", lambda *entropy: seeds.append(entropy) or seeded(*entropy))
+    dataset = Dataset(numbered(part_of(10), part_of(20_000, 100)), [1e308, 1e308], WIDTH)
+    tiny = np.concatenate([dataset._draw(0, 1, epoch * 10_005, 10_005) for epoch in (0, 1)])
+    assert len(seeds) < 6
+    assert (np.sort(tiny.reshape(-1, 10)) == np.arange(10)).all()
+    assert len({tuple(one_pass) for one_pass in tiny.reshape(-1, 10)}) > 1900
+    assert (dataset.epoch_order(1, 0) < 10).sum() == 10_005
 
 
 def test_synthetic_sentences_are_repeatable_valid_and_pack_well():

@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from tests.data.corpus_files import PAIRS, as_csv, as_tsv, read, refusal
+from tests.data.corpus_files import PAIRS, as_csv, as_tsv, prepare_arguments, read, refusal, save
 
 SWAPPED = [pair[::-1] for pair in PAIRS]
 NUMBERED = [(f"s{number}", *pair) for number, pair in enumerate(PAIRS)]
@@ -90,10 +90,13 @@ def test_a_header_in_a_run_with_no_languages(tmp_path, capsys):
         (as_csv(PAIRS, delimiter="\t"), "format: csv"),
     ],
 )
-def test_a_guess_is_said_once(tmp_path, capsys, content, warning):
-    for _ in range(2):
-        read(tmp_path / "a.tsv", content)
-    assert capsys.readouterr().err.count(warning) == 1
+def test_a_guess_is_said_once_by_every_prepare_under_the_file_s_present_name(cli, tmp_path, content, warning):
+    for name in ("a.tsv", "moved.tsv"):
+        save(tmp_path / name, content)
+        (line,) = [
+            line for line in cli.ok(*prepare_arguments(tmp_path, f"path: {name}")).err.splitlines() if warning in line
+        ]
+        assert str(tmp_path / name) in line
 
 
 @pytest.mark.parametrize(

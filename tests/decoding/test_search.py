@@ -14,12 +14,23 @@ START, END, A, B = range(4)
 TABLE = np.log(np.array([[1e-9, 1e-9, 0.6, 0.4], [0.25] * 4, [1e-9, 0.4, 0.35, 0.25], [1e-9, 0.9, 0.05, 0.05]], "f"))
 
 
-def search(engine, beams, limits, length_penalty=0.0):
-    def next_token(ids, state, position):
-        return ops.take(TABLE, ops.reshape(ids, (-1,)), axis=0), state
+def by_last_token(ids, state, position):
+    return ops.take(TABLE, ops.reshape(ids, (-1,)), axis=0), state
 
-    options = Search(beams, 6, START, END, length_penalty)
-    found = engine.fetch(engine.compile(lambda x: beam_search(next_token, {}, x, options))(np.array(limits, "i")))
+
+def eight_words(ids, state, position):
+    """The right word has 0.9 and the end token 0.05, until the eighth word is out."""
+    early, late = np.log(np.array([[1e-9, 0.05, 0.9, 0.03, 0.02], [1e-9, 0.9, 0.05, 0.03, 0.02]], "f"))
+    return ops.tile(ops.where(position < 8, early, late)[None], (ids.shape[0] * ids.shape[1], 1)), state
+
+
+def raw_search(engine, beams, limits, length_penalty=0.0, next_token=by_last_token):
+    options = Search(beams, 12, START, END, length_penalty)
+    return engine.fetch(engine.compile(lambda x: beam_search(next_token, {}, x, options))(np.array(limits, "i")))
+
+
+def search(*arguments, **options):
+    found = raw_search(*arguments, **options)
     return [
         [(ids[:length].tolist(), float(score)) for ids, length, score in zip(*sentence, strict=True) if length]
         for sentence in zip(found["ids"], found["lengths"], found["scores"], strict=True)
@@ -42,3 +53,10 @@ def test_scores_are_penalised_log_probabilities_in_order_within_each_limit(engin
     assert [score for _, score in roomy] == pytest.approx([log_probability(ids) / len(ids) for ids, _ in roomy])
     assert {len(ids) for ids, _ in tight} == {2}
     assert unused == []
+
+
+@pytest.mark.parametrize(("beams", "length_penalty"), [(1, 1.0), (4, 1.0), (4, 0.0)])
+def test_search_goes_on_while_a_live_hypothesis_can_win_and_tells_where_it_had_no_room(engine, beams, length_penalty):
+    found = raw_search(engine, beams, [12, 9, 8, 0], length_penalty, eight_words)
+    assert found["ids"][0, 0, : found["lengths"][0, 0]].tolist() == [A] * 8 + [END]
+    assert found["is_cut"].tolist() == [False, False, True, False]

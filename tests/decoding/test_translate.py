@@ -7,7 +7,6 @@ import sacrebleu
 import tfmp
 from tests.support import LSTM, tiny_arguments
 from tfmp.data.demo import demo_pairs
-from tfmp.decoding.metrics import TextMetrics
 
 pytestmark = pytest.mark.engine
 SOURCES, TARGETS = map(list, zip(*demo_pairs("validation")[:20], strict=True))
@@ -93,8 +92,33 @@ def test_unequal_files_give_no_score(cli, trained_run, tmp_path):
     assert (outcome.code, outcome.out) == (2, "")
 
 
-def test_chinese_gets_its_own_tokeniser():
-    assert "tok:zh" in TextMetrics("zh-CN").measure(["我爱你"], ["我爱你"])["bleu_signature"]
+def test_every_reference_counts(cli, trained_run, translator, tmp_path):
+    exact, junk = write(tmp_path / "exact", translator.translate(SOURCES)), write(tmp_path / "junk", ["x"] * 20)
+    files = (
+        "--model_dir",
+        trained_run,
+        "--source",
+        write(tmp_path / "en", SOURCES),
+        "--target",
+        exact,
+        "--target",
+        junk,
+    )
+    results = json.loads(cli.ok("evaluate", *files, "--json").out)
+    assert (results["bleu"], results["bleu_signature"][:7]) == (pytest.approx(100), "nrefs:2")
+    assert "--target is given twice" in cli.refused("score", *files)
+
+
+def test_a_pair_too_long_to_score_is_refused_by_its_number_before_any_score(cli, trained_run, tmp_path):
+    text = write(tmp_path / "text", [SOURCES[0], "books " * 4200])
+    outcome = cli.run("score", "--model_dir", trained_run, "--source", text, "--target", text)
+    assert (outcome.code, outcome.out) == (2, "")
+    assert "Pair 2 of" in outcome.err and "--max_scored_length (4,096)" in outcome.err
+
+
+def test_a_line_longer_than_any_in_training_is_translated_sentence_by_sentence(translator, capsys):
+    assert translator.translate([" ".join(SOURCES[:8])]) == [" ".join(translator.translate(SOURCES[:8]))]
+    assert "translated in 8 parts" in capsys.readouterr().err
 
 
 def test_the_lstm_learns_and_searches_in_fp16_and_is_refused_by_ctranslate2(cli, tmp_path):

@@ -23,7 +23,7 @@ def survey_of(name, capability, **changes):
 
 
 def workload(*overrides):
-    return Workload.of(tiny_config(*overrides), GPU, VOCABULARY, [])
+    return Workload.of(tiny_config(*overrides), GPU, VOCABULARY, None)
 
 
 def measurement(of, seconds=0.1, **changes):
@@ -38,5 +38,5 @@ def measurement(of, seconds=0.1, **changes):
 
 def big_workload(*overrides, precision="bf16", is_fused=True):
     config = load_config(["transformer_big.yml"], overrides)
-    work = Workload.of(config, GPU.with_precision(precision), Vocabulary(32768, 32768, 1), [])
+    work = Workload.of(config, GPU.with_precision(precision), Vocabulary(32768, 32768, 1), None)
     return replace(work, kernels=KernelChoice(("attention", "norm", "activation", "loss") if is_fused else ()))

@@ -111,14 +111,16 @@ def test_endless_overflow_exits_4_and_keeps_the_last_good_checkpoint(
     assert kept.state["scalars"]["updates"] == 4
 
 
-def test_fine_tuning_takes_weights_and_tokenizer_and_a_fresh_optimizer(cli, trained_run, tmp_path):
+def test_fine_tuning_takes_architecture_weights_and_tokenizer_and_a_fresh_optimizer(cli, trained_run, tmp_path):
     settings = (
         f"train.init_from={trained_run}",
         "data.train.0.split=test",
-        "data.vocab_size=null",
+        "data.vocab_size=900",
+        "model=null",
         "train.max_steps=2",
     )
-    cli.ok("train", *tiny_arguments(tmp_path, *settings))
+    assert "`data.vocab_size` (900) has no effect" in cli.ok("train", *tiny_arguments(tmp_path, *settings)).err
+    assert "Nothing to do" in cli.ok("train", *tiny_arguments(tmp_path, *settings)).err
     assert (tmp_path / "sentencepiece.model").read_bytes() == (trained_run / "sentencepiece.model").read_bytes()
     assert events(tmp_path, "train")[0]["loss"] < events(trained_run, "train")[0]["loss"]
     assert RunDirectory(tmp_path).newest_intact().state["scalars"]["updates"] == 2

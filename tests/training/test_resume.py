@@ -136,12 +136,24 @@ def test_sigterm_saves_and_exits_75_after_about_ten_lines_of_start_up(cli, tmp_p
     start_up = []
     while not (line := process.stderr.readline()).startswith("step 3 "):
         assert line, start_up
-        if not line.startswith("  ..."):  # a wait, on a slow machine
+        if not line.startswith(("  ...", "warning:")):  # a wait on a slow machine, or the demo's evaluation set
             start_up.append(line.split()[0])
     process.send_signal(signal.SIGTERM)
     out, err = process.communicate()
     assert (process.returncode, out) == (75, "")
     assert "Run the same command" in err
-    ours = ["Data:", "Engine:", "Kernels:", "Device:", "Precision:", "TF32:", "Model:", "Batch:", "Run:", "Compiled"]
+    ours = [
+        "Data:",
+        "Tokenizer:",
+        "Engine:",
+        "Kernels:",
+        "Device:",
+        "Precision:",
+        "TF32:",
+        "Model:",
+        "Batch:",
+        "Run:",
+        "Compiled",
+    ]
     assert start_up == ours
     assert RunDirectory(tmp_path).steps() == [events(tmp_path, "train")[-1]["step"]]

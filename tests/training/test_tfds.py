@@ -1,10 +1,15 @@
 import json
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support import events
 from tests.tfds_fixture import TRAIN, VALIDATION, make_tfds_fixture
+from tfmp.config import Corpus, DataConfig
+from tfmp.data.readers import tfds
 
 pytestmark = pytest.mark.engine
 
@@ -60,6 +65,23 @@ def test_splits_can_be_sliced_and_joined(cli, big):
     whole = shown(cli, big())
     assert shown(cli, big(split("train[100:300]"))) == whole[100:300]
     assert sorted(shown(cli, big(split("train[:5]+validation")))) == sorted(whole[:5] + VALIDATION)
+
+
+def test_of_two_jobs_that_want_a_set_one_fetches_it_and_the_other_waits(tmp_path, monkeypatch):
+    fetches = []
+
+    def fetch(download_config):
+        fetches.append("begun")
+        time.sleep(0.3)
+        fetches.append("done")
+
+    builder = SimpleNamespace(is_prepared=lambda: "done" in fetches, download_and_prepare=fetch, data_dir=tmp_path)
+    monkeypatch.setattr(tfds, "_builder", lambda *_: builder)
+    tfds._tfds()
+    job = (Corpus(tfds="wmt14_translate/de-en"), DataConfig(tfds_dir=tmp_path))
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: tfds.download_tfds(*job), range(2)))
+    assert fetches == ["begun", "done"]
 
 
 def test_a_wrong_split_is_refused_with_the_right_ones(cli, big, tmp_path):

@@ -36,6 +36,7 @@ class Manifest(BaseModel):
     architecture: dict[str, Any]
     tokenizer: str  # a digest
     data: str | None = None  # a digest of what the cursor points into; None before any training
+    data_version: int = 1  # see `DATA_VERSION`
     seed: int | None = None
     precision: str | None = None
     progress: Progress = Progress()

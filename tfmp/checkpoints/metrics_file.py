@@ -2,29 +2,35 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tfmp.files import reporting_write_errors, write_atomically
+from tfmp.files import replacing, reporting_write_errors
 
 
 def read_events(path: Path) -> list[dict[str, Any]]:
+    return list(stream_events(path))
+
+
+def stream_events(path: Path) -> Iterator[dict[str, Any]]:
     """Leaves out a line that a kill cut short, or that a live run is still writing."""
-    events = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            event = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(event, dict) and isinstance(event.get("step"), int) and "event" in event:
-            events.append(event)
-    return events
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
+        for line in lines:
+            try:
+                event = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(event, dict) and isinstance(event.get("step"), int) and "event" in event:
+                yield event
 
 
 def forget_after(path: Path, step: int) -> None:
     """Drops the events of steps that a resume will run again."""
-    write_atomically(path, "".join(_line(event) for event in read_events(path) if event["step"] <= step))
+    with reporting_write_errors(path), replacing(path) as partial, partial.open("w", encoding="utf-8") as kept:
+        kept.writelines(_line(event) for event in stream_events(path) if event["step"] <= step)
 
 
 def append_event(path: Path, event: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tfmp.checkpoints.manifest import FORMAT, Progress
+from tfmp.checkpoints.manifest import FORMAT, Manifest, Progress
 from tfmp.checkpoints.store import (
     MANIFEST_NAME,
     Checkpoint,
@@ -96,6 +96,13 @@ class RunDirectory:
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d{8,})", folder.name) for folder in self.checkpoints.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
+
+    def newest_manifest(self) -> Manifest | None:
+        """For what all of a run's checkpoints share."""
+        for step in reversed(self.steps()):
+            with suppress(DamagedCheckpointError):
+                return read_manifest(self.step_folder(step))
+        return None
 
     def newest_intact(self, groups: Collection[str] | None = None) -> Checkpoint:
         steps = self.steps()

@@ -2,9 +2,10 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tfmp.cli.options import (
+    Once,
     add_checkpoint_flags,
     add_device_flags,
     add_precision_flags,
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from tfmp.config import DecodingConfig
     from tfmp.decoding.loaded import LoadedModel
 
-_SEARCH_FLAGS = ("beam_size", "batch_size", "length_penalty", "max_input_length")
+_SEARCH_FLAGS = ("beam_size", "batch_size", "length_penalty", "max_input_length", "max_output_length")
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -32,11 +33,16 @@ def add_search_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--batch_size", type=positive, metavar="N", help="the most sentences at once")
     group.add_argument("--length_penalty", type=float, metavar="X", help="rank by log-probability / length ** X")
     group.add_argument("--max_input_length", type=positive, metavar="N", help="translate longer lines in parts")
+    group.add_argument("--max_output_length", type=positive, metavar="N", help="the most tokens in a translation")
 
 
-def add_pair_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--source", type=Path, required=True, metavar="FILE", help="one sentence a line")
-    parser.add_argument("--target", type=Path, required=True, metavar="FILE", help="their translations")
+def add_pair_flags(parser: argparse.ArgumentParser, several_targets: bool = False) -> None:
+    parser.add_argument("--source", type=Path, action=Once, required=True, metavar="FILE", help="one sentence a line")
+    targets: dict[str, Any] = {"action": Once, "help": "their translations"}
+    if several_targets:
+        targets = {"action": "extend", "nargs": "+", "help": "one or more references; the loss is that of the first"}
+    parser.add_argument("--target", type=Path, required=True, metavar="FILE", **targets)
+    parser.add_argument("--max_scored_length", type=positive, metavar="N", help="refuse a pair with more tokens a side")
 
 
 def load_model(options: argparse.Namespace) -> "LoadedModel":
@@ -58,8 +64,5 @@ def load_model(options: argparse.Namespace) -> "LoadedModel":
     return LoadedModel(trained, runtime)
 
 
-def search_settings(options: argparse.Namespace, stored: "DecodingConfig") -> "DecodingConfig":
-    from tfmp.config import load_config
-
-    merged = stored.model_dump() | given_flags(options, _SEARCH_FLAGS)
-    return load_config([], flags={"decoding": merged}).decoding
+def search_settings(options: argparse.Namespace, loaded: "LoadedModel") -> "DecodingConfig":
+    return loaded.search_settings(given_flags(options, _SEARCH_FLAGS))

@@ -7,7 +7,6 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from types import FrameType
 from typing import NoReturn
 
 from absl import flags
@@ -15,9 +14,9 @@ from absl.flags import argparse_flags
 
 import tfmp
 from tfmp.cli.output import CheckedOutput, ReaderGoneError
-from tfmp.errors import StoppedError, TfmpError
+from tfmp.errors import StoppedError, TfmpError, explaining_system_errors
 from tfmp.logs import log
-from tfmp.signals import stop_signals
+from tfmp.signals import heeding_interrupts, interrupt_on_signals, stop_signals
 
 COMMANDS = (
     "train",
@@ -52,12 +51,13 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = build_parser().parse_args(arguments)
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number cards as nvidia-smi and NVML do
     os.environ.pop("TF_USE_LEGACY_KERAS", None)  # some containers set it, and tfmp uses Keras 3
     try:
-        with redirect_stdout(CheckedOutput(sys.stdout)):
-            return options.run(options) or 0
+        with heeding_interrupts(), explaining_system_errors():
+            options = build_parser().parse_args(arguments)
+            with redirect_stdout(CheckedOutput(sys.stdout)):
+                return options.run(options) or 0
     except StoppedError as error:
         log.info(str(error))
         return error.exit_code
@@ -72,12 +72,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def run() -> NoReturn:
-    for number in set(stop_signals()) - {signal.SIGINT}:
-        signal.signal(number, _interrupt)
     _stand_in_for_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(main())
+    try:
+        interrupt_on_signals()
+        code = main()
+        for number in stop_signals():  # the outcome is settled, and the frameworks take seconds to unload
+            signal.signal(number, signal.SIG_IGN)
+    except KeyboardInterrupt:
+        code = StoppedError.exit_code
+    sys.exit(code)
 
 
 def _stand_in_for_closed_streams() -> None:
@@ -86,7 +91,3 @@ def _stand_in_for_closed_streams() -> None:
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_WRONLY if name == "stderr" else os.O_RDONLY), number)
             setattr(sys, name, os.fdopen(number, "r" if name == "stdin" else "w", closefd=False))
-
-
-def _interrupt(number: int, frame: FrameType | None) -> None:
-    raise KeyboardInterrupt

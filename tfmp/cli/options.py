@@ -19,6 +19,15 @@ def positive(text: str) -> int:
     return int(text)
 
 
+class Once(argparse.Action):
+    """For a file to read: a second would silently take the place of the first."""
+
+    def __call__(self, parser: argparse.ArgumentParser, options: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(options, self.dest) not in (None, value):
+            parser.error(f"{flag} is given twice, and takes one file. Run the command once for each")
+        setattr(options, self.dest, value)
+
+
 def add_config_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
         "--config",
@@ -77,8 +86,9 @@ def given_flags(options: argparse.Namespace, names: tuple[str, ...] = _CONFIG_FL
 
 def config_from(options: argparse.Namespace) -> "Config":
     from tfmp.config import load_config
+    from tfmp.training.inputs import with_inherited_settings
 
-    return load_config(options.config or [], options.set, given_flags(options))
+    return with_inherited_settings(load_config(options.config or [], options.set, given_flags(options)))
 
 
 def require_model_dir(config: "Config") -> Path:

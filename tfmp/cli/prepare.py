@@ -6,6 +6,7 @@ import json
 
 from tfmp.cli.options import add_config_flags, add_json_flag, config_from, positive
 from tfmp.errors import InputError
+from tfmp.logs import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,10 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     config = config_from(options)
 
-    from tfmp.data.dataset import prepare_dataset
     from tfmp.data.readers import read_pairs
-    from tfmp.data.survey import describe_survey, survey_corpus
-    from tfmp.training.inputs import choose_tokenizers, read_eval_pairs, require_training_data
+    from tfmp.data.survey import describe_survey
+    from tfmp.training.inputs import choose_tokenizers, prepare_training_data, read_eval_pairs, require_training_data
 
     require_training_data(config)
     if options.show:
@@ -34,6 +34,6 @@ def run(options: argparse.Namespace) -> None:
         return
     eval_pairs = read_eval_pairs(config) if config.data.eval else None
     tokenizers = choose_tokenizers(config)
-    dataset, _ = prepare_dataset(config.data, tokenizers)
-    report = survey_corpus(dataset, tokenizers, eval_pairs, config.data)
+    log.info(f"Tokenizer: {tokenizers.describe()}")
+    report = prepare_training_data(config, tokenizers, eval_pairs).report
     print(json.dumps(report, indent=1) if options.json else describe_survey(report))

@@ -108,6 +108,7 @@ def _train(options: argparse.Namespace, config: "Config", team: Team) -> None:
                 refresh_average(directory, config.train.average_last)
             return
         log.info(f"Data:      {plan.describe_data()}")
+        log.info(f"Tokenizer: {plan.tokenizers.describe()}")
         step, shape, baseline = startup.build_step(plan, not options.nobaseline)
         from tfmp.training.run import Preflight, train  # imports Keras, so after the engine
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
 
 from tfmp.cli.inference import add_model_flags, add_search_flags, load_model, search_settings
-from tfmp.cli.options import positive
+from tfmp.cli.options import Once, positive
 from tfmp.cli.output_file import opened_output, refuse_writing_over
 from tfmp.errors import InputError
 from tfmp.logs import format_duration, log
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
-    parser.add_argument("--input", type=Path, metavar="FILE", help="default: stdin")
+    parser.add_argument("--input", type=Path, action=Once, metavar="FILE", help="default: stdin")
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: stdout")
     parser.add_argument("--n_best", type=positive, default=1, metavar="N", help="N translations a line, tab-separated")
     parser.add_argument("--with_scores", action="store_true", help="put its score and a tab before each translation")
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> None:
         source = files.enter_context(open_bytes(options.input)) if options.input else sys.stdin.buffer
         refuse_writing_over(cast(IO[bytes], source), options.output)
         loaded = load_model(options)
-        settings = search_settings(options, loaded.config.decoding)
+        settings = search_settings(options, loaded)
         if options.n_best > settings.beam_size:
             raise InputError(
                 f"--n_best is {options.n_best}, more than the beam ({settings.beam_size}). Raise --beam_size."
@@ -55,8 +55,9 @@ def run(options: argparse.Namespace) -> None:
 
 def _fields(hypotheses: list["Translation"], options: argparse.Namespace) -> Iterator[str]:
     """Always `n_best` translations, so that every line has the same columns."""
+    has_columns = options.n_best > 1 or options.with_scores
     for rank in range(options.n_best):
         hypothesis = hypotheses[min(rank, len(hypotheses) - 1)]
         if options.with_scores:
             yield f"{hypothesis.score:.4f}"
-        yield hypothesis.text.replace("\t", " ")
+        yield hypothesis.text.replace("\t", " ") if has_columns else hypothesis.text

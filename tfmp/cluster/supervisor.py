@@ -22,8 +22,8 @@ from tfmp.cluster.joining import Links, join
 from tfmp.cluster.link import Link
 from tfmp.cluster.membership import Membership
 from tfmp.cluster.team import Team
-from tfmp.errors import DivergedError, HardwareError, StoppedError, TfmpError
-from tfmp.signals import stop_signals
+from tfmp.errors import DivergedError, HardwareError, StoppedError, TfmpError, explaining_system_errors
+from tfmp.signals import heeding_interrupts, stop_signals
 
 _PR_SET_PDEATHSIG = 1
 _BEAT_SECONDS = 0.5
@@ -73,7 +73,8 @@ def _outcome(work: Callable[[Team], None], team: Team) -> Ending | None:
     try:
         try:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
-            work(team)
+            with explaining_system_errors(), heeding_interrupts():
+                work(team)
         finally:
             for number in stop_signals():
                 signal.signal(number, signal.SIG_IGN)

@@ -11,6 +11,7 @@ from tfmp.config.schema import Config, Corpus, DataConfig, ModelConfig, TrainCon
 from tfmp.config.yaml_tree import KeyPath
 
 IGNORED_MODEL_KEYS = {"lstm": ("ffn_size", "ffn_dropout", "norm", "activation", "positions")}
+_RESERVED_PIECES = re.compile("<(/?s|unk|pad|0x[0-9A-F]{2})>")
 
 
 def model_types() -> list[str]:
@@ -61,6 +62,15 @@ def _data_conflicts(data: DataConfig) -> Iterator[Problem]:
         yield ("data", "train"), "only some corpora in `data.train` have a weight. Give one to all or none."
     if data.max_length < 2:
         yield ("data", "max_length"), "`data.max_length` counts the end token too. Make it at least 2."
+    for index, token in enumerate(data.special_tokens):
+        if not re.fullmatch(r"[^\s\0\u2581\ud800-\udfff]{1,256}", token) or _RESERVED_PIECES.fullmatch(token):
+            yield (
+                ("data", "special_tokens", index),
+                f"{token!r:.80} cannot be in `data.special_tokens`. Choose a short tag without spaces, such as <2de>, "
+                "and not one of <s>, </s>, <unk> and <pad>.",
+            )
+        elif token in data.special_tokens[:index]:
+            yield ("data", "special_tokens", index), f"`data.special_tokens` has {token!r} twice. List it once."
     for kind in ("sentencepiece_model", "vocabulary"):
         given = [key for key in (f"source_{kind}", f"target_{kind}") if getattr(data, key)]
         if len(given) == 1:

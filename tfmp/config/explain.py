@@ -57,7 +57,7 @@ def explain_errors(error: ValidationError) -> list[Problem]:
         if detail["type"] == "extra_forbidden":
             problems.append((path, f"unknown key `{dotted(path)}`. {_suggest(path)}"))
             continue
-        if field_at(path) is None:  # the last part names one arm of a union
+        if field_at(path) is None and path:  # the last part names one arm of a union
             path = path[:-1]
         expected = _PLAINER.get(detail["type"]) or detail["msg"].removeprefix("Input should be ")
         expectations.setdefault(path, []).append(expected)

@@ -33,6 +33,11 @@ def _allow_capitals(value: Any) -> Any:
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_allow_exponent)]
 CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_allow_exponent)]
+# These ceilings lie far beyond any real model. They turn a slip of the keyboard into a message.
+Size = Annotated[int, Field(ge=1, le=2**24), BeforeValidator(_allow_exponent)]
+Length = Annotated[int, Field(ge=1, le=2**20), BeforeValidator(_allow_exponent)]
+Few = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_allow_exponent)]
+Tokens = Annotated[int, Field(ge=1, le=2**30), BeforeValidator(_allow_exponent)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -92,8 +97,15 @@ class DataConfig(Section):
     train: Annotated[tuple[Corpus, ...], BeforeValidator(_allow_single)] = _key((), "A list of corpora.")
     eval: Corpus | None = _key(None, "The corpus for `--with_eval`.")
     tfds_dir: Path | None = _key(None, "Where TFDS keeps its data; TFDS's own default if unset.")
-    vocab_size: Count = _key(32768, "Pieces in the SentencePiece model that is trained when none is given.")
+    vocab_size: Size = _key(32768, "Pieces in the SentencePiece model that is trained when none is given.")
     sentencepiece_type: Literal["bpe", "unigram"] = _key("bpe", "The kind of model to train.")
+    normalization: Literal["none", "nfkc"] | None = _key(
+        None, "If unset, `none`, which keeps text as it is. `nfkc` folds look-alike characters and runs of spaces."
+    )
+    byte_fallback: bool | None = _key(
+        None, "If unset, true: a character that has no piece is spelt in bytes, and so is never lost."
+    )
+    special_tokens: tuple[str, ...] = _key((), "A list of tags, such as `<2de>`, that each stay one piece.")
     sentencepiece_model: Path | None = _key(None, "A SentencePiece model for both sides.")
     source_sentencepiece_model: Path | None = _key(None, "A SentencePiece model for the source alone.")
     target_sentencepiece_model: Path | None = _key(None, "A SentencePiece model for the target alone.")
@@ -102,16 +114,16 @@ class DataConfig(Section):
     )
     target_vocabulary: Path | None = _key(None, "Likewise for the target.")
     source_end_token: bool = _key(True, "Whether the source ends with the end token.")
-    max_length: Count = _key(128, "Tokens a side, end token included, and the width of a packed row.")
+    max_length: Length = _key(128, "Tokens a side, end token included, and the width of a packed row.")
     allow_change: bool = _key(False, "Let a run resume on changed data, from the start of the new data.")
 
 
 class ModelConfig(Section):
     type: str = _key("transformer", "`transformer` or `lstm`.")
-    encoder_layers: Count = _key(6, "Layers in the encoder.")
-    decoder_layers: Count = _key(6, "Layers in the decoder.")
-    hidden_size: Count = _key(512, "The width of embeddings and layers.")
-    ffn_size: Count = _key(2048, "The inner width of the feed-forward blocks. Transformer only.")
+    encoder_layers: Few = _key(6, "Layers in the encoder.")
+    decoder_layers: Few = _key(6, "Layers in the decoder.")
+    hidden_size: Length = _key(512, "The width of embeddings and layers.")
+    ffn_size: Size = _key(2048, "The inner width of the feed-forward blocks. Transformer only.")
     heads: Count = _key(8, "Attention heads.")
     norm: Literal["pre", "post"] = _key("pre", "Normalise before or after each block. Transformer only.")
     norm_epsilon: Positive = _key(1e-5, "Added to the variance in layer normalisation.")
@@ -149,10 +161,10 @@ class EarlyStopping(Section):
 
 
 class TrainConfig(Section):
-    batch_tokens: Count | Literal["auto"] = _key(
+    batch_tokens: Tokens | Literal["auto"] = _key(
         4096, "Slots a side, a replica, a micro-batch. `auto` finds the fastest that fits."
     )
-    effective_batch_tokens: Count | None = _key(None, "Slots a side, an update; reached by accumulation.")
+    effective_batch_tokens: Tokens | None = _key(None, "Slots a side, an update; reached by accumulation.")
     max_steps: Count = _key(100_000, "Stop after this many updates.")
     max_epochs: Count | None = _key(None, "Stop after this many passes over the data, if that comes first.")
     label_smoothing: Share = _key(0.1, "The probability spread evenly over the vocabulary.")
@@ -178,10 +190,20 @@ class TrainConfig(Section):
 
 
 class DecodingConfig(Section):
-    beam_size: Count = _key(4, "Hypotheses kept; 1 is greedy search.")
+    beam_size: Few = _key(4, "Hypotheses kept; 1 is greedy search.")
     length_penalty: NotNegative = _key(1.0, "Rank by log-probability / length to this power.")
     batch_size: Count = _key(128, "The most sentences translated at once.")
-    max_input_length: Count = _key(256, "A line with more tokens is translated in parts, with a warning.")
+    max_input_length: Count | None = _key(
+        None, "A line with more tokens is translated in parts, with a warning. If unset, it is `data.max_length`."
+    )
+    max_output_length: Length | None = _key(
+        None,
+        "The most tokens in a translation; reaching it gives a warning. If unset, a translation may be as long as "
+        "`data.max_length`, or as twice its source plus 10.",
+    )
+    max_scored_length: Length = _key(
+        4096, "`score` and `evaluate` refuse a side with more tokens than both this and `data.max_length`."
+    )
 
 
 class Config(Section):
@@ -191,7 +213,7 @@ class Config(Section):
     tf32: bool | None = _key(None, "TF32 for fp32 matmuls. If unset, on in every precision but `fp32`.")
     backend: Backend | None = _key(None, "If unset, TensorFlow, or JAX where only that is installed.")
     device: Device = _key("auto", "`auto` takes a GPU if there is one.")
-    num_gpus: Count = _key(1, "Replicas on this machine; logical devices with `device: cpu`.")
+    num_gpus: Few = _key(1, "Replicas on this machine; logical devices with `device: cpu`.")
     xla: bool | None = _key(
         None, "TensorFlow only. If unset, on for GPUs; on a CPU, for the training step alone, from TensorFlow 2.22."
     )

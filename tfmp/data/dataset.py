@@ -1,18 +1,21 @@
 """The pairs that a run trains on, and their order in each epoch."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tfmp.config import DataConfig
-from tfmp.data.token_cache import TokenizedCorpus, open_tokenized, tokenize_corpus
+from tfmp.data.identity import DATA_VERSION
+from tfmp.data.token_cache import open_tokenized, tokenize_corpora
+from tfmp.data.tokenized import TokenizedCorpus
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.errors import InputError
 from tfmp.files import digest_of
-from tfmp.logs import log
 
-_WARN_DROPPED_SHARE = 0.05
+_MANY_PASSES = 64  # an epoch, over one corpus
+_PAIRS_A_SHUFFLE = 65_536
 
 
 def seeded(*entropy: int) -> np.random.RandomState:
@@ -23,51 +26,56 @@ def seeded(*entropy: int) -> np.random.RandomState:
 class Dataset:
     """Tokenised corpora less their blank and over-long pairs."""
 
-    def __init__(self, corpora: Sequence[TokenizedCorpus], weights: Sequence[float | None], max_length: int) -> None:
-        self.corpora = list(corpora)
-        self.max_length = max_length
-        self.dropped = {"empty": 0, "too_long": 0}
-        self.kept: list[np.ndarray] = []
-        for corpus in corpora:
-            empty = np.minimum(corpus.source.lengths, corpus.target.lengths) == 0
-            too_long = ~empty & (np.maximum(corpus.source.lengths, corpus.target.lengths) > max_length)
-            self.dropped["empty"] += int(empty.sum())
-            self.dropped["too_long"] += int(too_long.sum())
-            self.kept.append(np.flatnonzero(~empty & ~too_long).astype(np.int32))
-        self.pairs_read = sum(map(len, corpora))
-        self.pairs_kept = sum(map(len, self.kept))
-        self._pairs_an_epoch = [len(kept) for kept in self.kept]
+    def __init__(
+        self, corpus: TokenizedCorpus, weights: Sequence[float | None], max_length: int, version: int = DATA_VERSION
+    ) -> None:
+        self.corpus, self.max_length, self._version = corpus, max_length, version
+        empty = np.minimum(corpus.source.lengths, corpus.target.lengths) == 0
+        too_long = ~empty & (np.maximum(corpus.source.lengths, corpus.target.lengths) > max_length)
+        self.dropped = {"empty": int(empty.sum()), "too_long": int(too_long.sum())}
+        self.kept = np.flatnonzero(~empty & ~too_long).astype(np.int32)
+        self.kept_by_part = np.split(self.kept, np.searchsorted(self.kept, [span.start for span in corpus.spans()[1:]]))
+        self.pairs_read, self.pairs_kept = len(corpus), len(self.kept)
+        self._pairs_an_epoch = [len(kept) for kept in self.kept_by_part]
         if shares := [weight for weight in weights if weight]:
-            self._pairs_an_epoch = [max(1, round(self.pairs_kept * w / sum(shares))) for w in shares]
-        self.digest = digest_of([[corpus.digest for corpus in corpora], self._pairs_an_epoch, max_length])
+            exponent = math.frexp(max(shares))[1]  # dividing by a power of two is exact, and keeps the sum finite
+            shares = [math.ldexp(share, -exponent) for share in shares]
+            total = sum(shares)
+            self._pairs_an_epoch = [max(1, round(self.pairs_kept * share / total)) for share in shares]
+        self.digest = digest_of([[part.digest for part in corpus.parts], self._pairs_an_epoch, max_length])
 
     @classmethod
-    def open(cls, folders: Sequence[Path], data: DataConfig) -> "Dataset":
-        weights = [corpus.weight for corpus in data.train]
-        return cls([open_tokenized(folder) for folder in folders], weights, data.max_length)
+    def open(cls, folder: Path, data: DataConfig, version: int = DATA_VERSION) -> "Dataset":
+        return cls(open_tokenized(folder), [corpus.weight for corpus in data.train], data.max_length, version)
 
-    def epoch_order(self, seed: int, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each pair's corpus and its index there, shuffled together."""
+    def epoch_order(self, seed: int, epoch: int) -> np.ndarray:
+        """The pairs of all corpora, shuffled together."""
         counts = self._pairs_an_epoch
-        pairs = np.concatenate([self._draw(c, seed, epoch * count, count) for c, count in enumerate(counts)])
-        corpus_numbers = np.repeat(np.arange(len(counts), dtype=np.int16), counts)
-        if len(counts) == 1:
-            return corpus_numbers, pairs
-        order = seeded(seed, 0, epoch).permutation(len(pairs))
-        return corpus_numbers[order], pairs[order]
+        pairs = np.concatenate([self._draw(part, seed, epoch * count, count) for part, count in enumerate(counts)])
+        return pairs if len(counts) == 1 else pairs[seeded(seed, 0, epoch).permutation(len(pairs))]
 
-    def _draw(self, corpus: int, seed: int, start: int, count: int) -> np.ndarray:
+    def _draw(self, part: int, seed: int, start: int, count: int) -> np.ndarray:
         """A stretch of endless passes over one corpus, so no pair repeats before all have been seen."""
-        kept = self.kept[corpus]
-        passes = range(start // len(kept), (start + count - 1) // len(kept) + 1)
-        drawn = np.concatenate([seeded(seed, 1, corpus, number).permutation(kept) for number in passes])
-        return drawn[start % len(kept) :][:count]
+        kept = self.kept_by_part[part]
+        # Seeding costs far more than shuffling a few pairs, so a tiny corpus gets many passes from one seed.
+        is_tiny = self._version > 1 and count > _MANY_PASSES * len(kept)
+        passes = max(1, min(count, _PAIRS_A_SHUFFLE) // len(kept)) if is_tiny else 1
+
+        def shuffled(number: int) -> np.ndarray:
+            generator = seeded(seed, 1, part, number)
+            if passes == 1:
+                return generator.permutation(kept)
+            return kept[generator.random_sample((passes, len(kept))).argsort(axis=1, kind="stable")].ravel()
+
+        size = passes * len(kept)
+        drawn = np.concatenate([shuffled(number) for number in range(start // size, (start + count - 1) // size + 1)])
+        return drawn[start % size :][:count]
 
     def estimated_rows_an_epoch(self) -> float:
         """For the time left only: packing fills nearly all of the longer side."""
         tokens = [
-            np.array([corpus.source.lengths[kept].mean(), corpus.target.lengths[kept].mean()]) * count
-            for corpus, kept, count in zip(self.corpora, self.kept, self._pairs_an_epoch, strict=True)
+            np.array([self.corpus.source.lengths[kept].mean(), self.corpus.target.lengths[kept].mean()]) * count
+            for kept, count in zip(self.kept_by_part, self._pairs_an_epoch, strict=True)
         ]
         return float(np.sum(tokens, axis=0).max()) / (0.98 * self.max_length)
 
@@ -76,15 +84,19 @@ class Dataset:
         dropped = f" (dropped: {', '.join(reasons)})" if reasons else ""
         return f"{self.pairs_kept:,} of {self.pairs_read:,} pairs kept{dropped}"
 
+    def remedy_for_drops(self) -> str:
+        return f"Check the files, or raise `data.max_length` ({self.max_length}) if pairs are too long."
 
-def prepare_dataset(data: DataConfig, tokenizers: Tokenizers) -> tuple[Dataset, list[Path]]:
-    """The training set and the cache folders that it was opened from."""
-    folders = [tokenize_corpus(corpus, data, tokenizers) for corpus in data.train]
-    dataset = Dataset.open(folders, data)
-    remedy = f"Check the files, or raise `data.max_length` ({data.max_length}) if pairs are too long."
-    for corpus, kept in zip(data.train, dataset.kept, strict=True):
+
+def prepare_dataset(data: DataConfig, tokenizers: Tokenizers, version: int = DATA_VERSION) -> tuple[Dataset, Path]:
+    """The training set and the cache folder that it was opened from."""
+    folder = tokenize_corpora(data, tokenizers, version)
+    dataset = Dataset.open(folder, data, version)
+    for corpus, part, kept in zip(data.train, dataset.corpus.parts, dataset.kept_by_part, strict=True):
         if not len(kept):
-            raise InputError(f"No pair is left of {corpus}: in all, {dataset.describe_counts()}. {remedy}")
-    if dataset.pairs_kept < (1 - _WARN_DROPPED_SHARE) * dataset.pairs_read:
-        log.warning(f"Only {dataset.describe_counts()}. {remedy}")
-    return dataset, folders
+            doubts = "".join(f"\n{doubt}" for doubt in part.doubts_about(corpus))
+            raise InputError(
+                f"No pair is left of {corpus}: in all, {dataset.describe_counts()}. "
+                f"{dataset.remedy_for_drops()}{doubts}"
+            )
+    return dataset, folder

@@ -1,5 +1,7 @@
 """Names a corpus by its content, so that caches and runs notice when it changes."""
 
+import re
+from contextlib import suppress
 from pathlib import Path
 
 from tfmp.config import Corpus, DataConfig
@@ -9,6 +11,9 @@ from tfmp.data.readers.tfds import download_tfds, may_be_prepared, tfds_files
 from tfmp.errors import InputError
 from tfmp.files import cache_root, digest_of, file_sha256, write_atomically
 
+# How text becomes rows. A run keeps the version that it began with, so that its cursor goes on pointing at the same
+# rows. Since version 2, a tokenizer's own signs are escaped in text, and a much repeated corpus is shuffled faster.
+DATA_VERSION = 2
 _REMEMBER_ABOVE_BYTES = 2**24
 
 
@@ -54,8 +59,10 @@ def _content_digest(path: Path) -> str:
             return file_sha256(path)
         stamp = [path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
         memo = cache_root() / "digests" / digest_of(stamp)
-        if not memo.exists():
-            write_atomically(memo, file_sha256(path))
-        return memo.read_text()
+        with suppress(OSError, ValueError):
+            if re.fullmatch("[0-9a-f]{64}", remembered := memo.read_text()):
+                return remembered
+        write_atomically(memo, digest := file_sha256(path))
+        return digest
     except OSError as error:
         raise unreadable(path, error) from error

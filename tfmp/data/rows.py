@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from tfmp.data.token_cache import Sentences, TokenizedCorpus
+from tfmp.data.tokenized import Sentences, TokenizedCorpus
 
 
 class Plane(IntEnum):
@@ -22,26 +22,16 @@ def empty_rows(rows: int, width: int) -> np.ndarray:
     return np.zeros((rows, len(Plane), width), np.int32)
 
 
-def fill_rows(
-    rows: np.ndarray,
-    corpora: Sequence[TokenizedCorpus],
-    corpus_numbers: np.ndarray,
-    pairs: np.ndarray,
-    lengths: np.ndarray,
-    row_of_pair: np.ndarray,
-) -> None:
-    """Copies pairs into empty `rows`. `row_of_pair` rises, and `lengths` is [side, pair]."""
+def fill_rows(rows: np.ndarray, corpus: TokenizedCorpus, pairs: np.ndarray, row_of_pair: np.ndarray) -> None:
+    """Copies pairs into empty `rows`. `row_of_pair` rises."""
     first_in_row = np.searchsorted(row_of_pair, row_of_pair)
     segments = np.arange(len(pairs)) - first_in_row + 1
-    sides = ((Plane.SOURCE_IDS, [c.source for c in corpora]), (Plane.TARGET_IDS, [c.target for c in corpora]))
-    for side_lengths, (plane, side) in zip(lengths, sides, strict=True):
+    for plane, sentences in ((Plane.SOURCE_IDS, corpus.source), (Plane.TARGET_IDS, corpus.target)):
+        side_lengths = sentences.lengths[pairs]
         starts = np.cumsum(side_lengths) - side_lengths
         pair_of_token = np.repeat(np.arange(len(pairs)), side_lengths)
         positions = np.arange(len(pair_of_token)) - starts[pair_of_token]
-        ids = np.empty(len(positions), np.int32)
-        for number, sentences in enumerate(side):
-            here = slice(None) if len(side) == 1 else corpus_numbers[pair_of_token] == number
-            ids[here] = sentences.ids[sentences.starts[pairs[pair_of_token[here]]] + positions[here]]
+        ids = sentences.ids[sentences.starts[pairs][pair_of_token] + positions]
         row = row_of_pair[pair_of_token]
         column = (starts - starts[first_in_row])[pair_of_token] + positions
         rows[row, plane, column] = ids
@@ -58,9 +48,7 @@ def rows_from_pairs(
     """Rows of the shape (rows, width) with one pair in each, unless `row_of_pair` says otherwise."""
     corpus = TokenizedCorpus(Sentences.from_lists(sources), Sentences.from_lists(targets))
     rows, pairs = empty_rows(*shape), np.arange(len(sources))
-    lengths = np.stack([corpus.source.lengths, corpus.target.lengths])
-    placed = pairs if row_of_pair is None else np.asarray(row_of_pair)
-    fill_rows(rows, [corpus], np.zeros_like(pairs), pairs, lengths, placed)
+    fill_rows(rows, corpus, pairs, pairs if row_of_pair is None else np.asarray(row_of_pair))
     return rows
 
 

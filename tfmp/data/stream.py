@@ -68,7 +68,6 @@ class Batch:
 
 @dataclass(frozen=True)
 class _Block:
-    corpus_numbers: np.ndarray
     pairs: np.ndarray
     lengths: np.ndarray
     packing: Packing
@@ -81,7 +80,7 @@ class RowStream:
         self._dataset = dataset
         self._seed = seed
         self._max_epochs = max_epochs
-        self._order: tuple[np.ndarray, np.ndarray] | None = None
+        self._order: np.ndarray | None = None
         self._block: _Block | None = None
 
     @property
@@ -114,8 +113,7 @@ class RowStream:
             taken = len(starts) - 1
             chosen = block.packing.order[starts[0] : starts[-1]]
             row_of_pair = np.repeat(np.arange(filled, filled + taken), np.diff(starts))
-            pairs = (block.corpus_numbers[chosen], block.pairs[chosen], block.lengths[:, chosen])
-            fill_rows(rows, self._dataset.corpora, *pairs, row_of_pair)
+            fill_rows(rows, self._dataset.corpus, block.pairs[chosen], row_of_pair)
             filled += taken
             self._advance(block, taken)
         return rows
@@ -141,12 +139,10 @@ class RowStream:
 
     def _pack_block(self) -> _Block:
         epoch, number = self.cursor.epoch, self.cursor.block
-        self._order = self._order or self._dataset.epoch_order(self._seed, epoch)
+        if self._order is None:
+            self._order = self._dataset.epoch_order(self._seed, epoch)
         span = slice(number * _BLOCK_PAIRS, (number + 1) * _BLOCK_PAIRS)
-        corpus_numbers, pairs = (column[span] for column in self._order)
-        lengths = np.empty((2, len(pairs)), np.int32)
-        for index, corpus in enumerate(self._dataset.corpora):
-            here = corpus_numbers == index
-            lengths[:, here] = corpus.source.lengths[pairs[here]], corpus.target.lengths[pairs[here]]
+        pairs, corpus = self._order[span], self._dataset.corpus
+        lengths = np.stack([corpus.source.lengths[pairs], corpus.target.lengths[pairs]])
         packing = pack(lengths[0], lengths[1], self._dataset.max_length, seeded(self._seed, 3, epoch, number))
-        return _Block(corpus_numbers, pairs, lengths, packing, span.stop >= len(self._order[1]))
+        return _Block(pairs, lengths, packing, span.stop >= len(self._order))

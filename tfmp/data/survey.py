@@ -1,65 +1,121 @@
-"""What `tfmp prepare` reports about a corpus."""
+"""What is known about a training set: `tfmp prepare` reports it, and both it and `tfmp train` warn of it."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from tfmp.config import Corpus, DataConfig
-from tfmp.data.alignment import find_misalignment
+from tfmp.config import DataConfig
+from tfmp.data.alignment import Misalignment, find_misalignment
 from tfmp.data.dataset import Dataset, seeded
 from tfmp.data.packing import pack
-from tfmp.data.token_cache import Sentences
+from tfmp.data.tokenized import Sentences
 from tfmp.data.tokenizer import Tokenizers
+from tfmp.files import cache_root, digest_of, write_atomically
 from tfmp.logs import log
 
+_FORMAT = 1
 _PACKED_SAMPLE = 32_768
-_MANY_UNKNOWN = 0.01
+_MANY_DROPPED, _MANY_UNKNOWN, _MANY_BYTES = 0.05, 0.01, 0.1
+
+Pairs = Sequence[tuple[str, str]]
 
 
 def survey_corpus(
-    dataset: Dataset, tokenizers: Tokenizers, eval_pairs: Sequence[tuple[str, str]] | None, data: DataConfig
+    dataset: Dataset, tokenizers: Tokenizers, eval_pairs: Pairs | None, data: DataConfig
 ) -> dict[str, Any]:
-    source, target = (
-        np.concatenate([getattr(c, side).lengths[kept] for c, kept in zip(dataset.corpora, dataset.kept, strict=True)])
-        for side in ("source", "target")
-    )
-    sample = seeded(0).permutation(len(source))[:_PACKED_SAMPLE]
-    rows = pack(source[sample], target[sample], dataset.max_length, seeded(0)).rows
-    pieces = sum(len(corpus.source.ids) + len(corpus.target.ids) for corpus in dataset.corpora)
-    unknown_rate = sum(corpus.unknown_pieces for corpus in dataset.corpora) / pieces
-    if unknown_rate > _MANY_UNKNOWN:
-        log.warning(f"{unknown_rate:.1%} of the pieces are unknown. Check that the tokenizer suits this text.")
-    misaligned = [
-        _check_alignment(corpus, tokenized.source.lengths, tokenized.target.lengths)
-        for corpus, tokenized in zip(data.train, dataset.corpora, strict=True)
-    ]
-    overlap = None
-    if eval_pairs and data.eval:
-        encoded = tokenizers.source.encode([text for text, _ in eval_pairs])
-        references = tokenizers.target.encode([text for _, text in eval_pairs])
-        misaligned.append(
-            _check_alignment(data.eval, *(Sentences.from_lists(s).lengths for s in (encoded, references)))
-        )
-        overlap = _count_seen([tokenizers.finish_source(ids) for ids in encoded if ids], dataset)
-        if overlap:
-            log.warning(
-                f"{overlap:,} of the {len(eval_pairs):,} source sentences of {data.eval} also occur in training, "
-                "which flatters its scores. Remove them from the training corpus."
-            )
-    return {
+    """Logs every warning, and returns the report."""
+    parts, corpora = dataset.corpus.parts, [*data.train, data.eval]
+    pieces = max(1, sum(part.pieces for part in parts))
+    measured = _remembered_measurements(dataset, tokenizers, eval_pairs)
+    report = {
         "pairs_read": dataset.pairs_read,
         "pairs_kept": dataset.pairs_kept,
         "dropped": dataset.dropped,
-        "source_lengths": _lengths(source),
-        "target_lengths": _lengths(target),
-        "packing_fill": float(source[sample].sum() + target[sample].sum()) / (2 * rows * dataset.max_length),
-        "unknown_rate": unknown_rate,
+        "unknown_rate": sum(part.unknown_pieces for part in parts) / pieces,
+        "byte_rate": sum(part.byte_pieces for part in parts) / pieces,
+        "altered_targets": sum(part.altered_targets for part in parts),
         "source_vocab_size": len(tokenizers.source),
         "target_vocab_size": len(tokenizers.target),
         "eval_pairs": len(eval_pairs) if eval_pairs else None,
+        **measured,
+        "misaligned": [
+            {"corpus": str(corpus), **found}
+            for corpus, found in zip(corpora, measured["misaligned"], strict=False)
+            if found
+        ],
+    }
+    for warning in _warnings(report, dataset, data):
+        log.warning(warning)
+    return report
+
+
+def _warnings(report: dict[str, Any], dataset: Dataset, data: DataConfig) -> Iterator[str]:
+    for corpus, part in zip(data.train, dataset.corpus.parts, strict=True):
+        yield from part.doubts_about(corpus)
+        if part.unknown_pieces > _MANY_UNKNOWN * part.pieces:
+            yield (
+                f"{part.unknown_pieces / part.pieces:.1%} of the pieces of {corpus} are unknown to the tokenizer, "
+                "so the model cannot read or write that text. Check that the tokenizer suits it."
+            )
+        if part.byte_pieces > _MANY_BYTES * part.pieces:
+            yield (
+                f"{part.byte_pieces / part.pieces:.1%} of the pieces of {corpus} are single bytes of characters that "
+                "are unknown to the tokenizer. No text is lost, but sentences are longer and harder to learn."
+            )
+        if part.altered_targets:
+            yield (
+                f"The tokenizer alters {part.altered_targets:,} of the {part.pairs:,} target lines of {corpus}, so the "
+                f"model cannot learn to write them exactly. {part.first_alteration}. "
+                "The tokenizer that tfmp trains by default alters none."
+            )
+    if dataset.pairs_kept < (1 - _MANY_DROPPED) * dataset.pairs_read:
+        yield f"Only {dataset.describe_counts()}. {dataset.remedy_for_drops()}"
+    for found in report["misaligned"]:
+        yield (
+            f"The sides of {found['corpus']} look misaligned: {Misalignment(found['pair'], found['shift'])}. "
+            "Compare them there, and look for a missing, extra or split line, or a wrong file or column."
+        )
+    if report["eval_in_train"]:
+        yield (
+            f"{report['eval_in_train']:,} of the {report['eval_pairs']:,} source sentences of {data.eval} also occur "
+            "in training, which flatters its scores. Remove them from the training corpus."
+        )
+
+
+def _remembered_measurements(dataset: Dataset, tokenizers: Tokenizers, eval_pairs: Pairs | None) -> dict[str, Any]:
+    """They take seconds on a large corpus, which a restart should not pay again."""
+    path = cache_root() / "surveys" / f"{digest_of([_FORMAT, dataset.digest, tokenizers.digest, eval_pairs])}.json"
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(path.read_text())
+        if stored["digest"] == digest_of(stored["measured"]):
+            return dict(stored["measured"])
+    measured = _measure(dataset, tokenizers, eval_pairs)
+    write_atomically(path, json.dumps({"digest": digest_of(measured), "measured": measured}))
+    return measured
+
+
+def _measure(dataset: Dataset, tokenizers: Tokenizers, eval_pairs: Pairs | None) -> dict[str, Any]:
+    corpus = dataset.corpus
+    source, target = corpus.source.lengths[dataset.kept], corpus.target.lengths[dataset.kept]
+    sample = seeded(0).permutation(len(source))[:_PACKED_SAMPLE]
+    rows = pack(source[sample], target[sample], dataset.max_length, seeded(0)).rows
+    found = [find_misalignment(corpus.source.lengths[span], corpus.target.lengths[span]) for span in corpus.spans()]
+    overlap = None
+    if eval_pairs:
+        encoded = tokenizers.source.encode([text for text, _ in eval_pairs])
+        references = tokenizers.target.encode([text for _, text in eval_pairs])
+        found.append(find_misalignment(*(Sentences.from_lists(side).lengths for side in (encoded, references))))
+        overlap = _count_seen([tokenizers.finish_source(ids) for ids in encoded if ids], dataset)
+    return {
+        "source_lengths": _lengths(source),
+        "target_lengths": _lengths(target),
+        "packing_fill": float(source[sample].sum() + target[sample].sum()) / (2 * rows * dataset.max_length),
         "eval_in_train": overlap,
-        "misaligned": [found for found in misaligned if found],
+        "misaligned": [each and asdict(each) for each in found],  # one entry a corpus, and last the evaluation set
     }
 
 
@@ -76,22 +132,12 @@ def describe_survey(report: dict[str, Any]) -> str:
         )
     lines.append(f"Packing:  {report['packing_fill']:.1%} of slots hold real tokens")
     lines.append(f"Unknown:  {report['unknown_rate']:.3%} of pieces")
+    lines.append(f"Altered:  {report['altered_targets']:,} target lines do not come back exactly from the tokenizer")
     if report["eval_pairs"]:
         lines.append(
             f"Eval:     {report['eval_pairs']:,} pairs, {report['eval_in_train']:,} with a source seen in training"
         )
     return "\n".join(lines)
-
-
-def _check_alignment(corpus: Corpus, source_lengths: np.ndarray, target_lengths: np.ndarray) -> dict[str, Any] | None:
-    found = find_misalignment(source_lengths, target_lengths)
-    if found is None:
-        return None
-    log.warning(
-        f"The sides of {corpus} look misaligned: {found}. Compare them there, and look for a missing, "
-        "extra or split line, or a wrong file or column."
-    )
-    return {"corpus": str(corpus), "pair": found.pair, "shift": found.shift}
 
 
 def _lengths(lengths: np.ndarray) -> dict[str, float]:
@@ -103,10 +149,9 @@ def _count_seen(sentences: list[list[int]], dataset: Dataset) -> int:
     """Compares in full only the training sentences whose length and a few ids match one of `sentences`."""
     wanted = Sentences.from_lists(sentences)
     sketches = _sketch(wanted, np.arange(len(sentences)))
-    seen = set()
-    for corpus, kept in zip(dataset.corpora, dataset.kept, strict=True):
-        candidates = kept[np.isin(_sketch(corpus.source, kept), sketches)]
-        seen |= {hash(tuple(corpus.source[index].tolist())) for index in candidates}
+    source = dataset.corpus.source
+    candidates = dataset.kept[np.isin(_sketch(source, dataset.kept), sketches)]
+    seen = {hash(tuple(source[index].tolist())) for index in candidates}
     return sum(hash(tuple(sentence)) in seen for sentence in sentences)
 
 

@@ -1,76 +1,75 @@
-"""A corpus as ids on disk: tokenised once, then memory-mapped."""
+"""Corpora as ids on disk: tokenised once, then memory-mapped."""
 
-import itertools
 import json
-from collections.abc import Iterable, Sequence
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
 from tfmp.config import Corpus, DataConfig
-from tfmp.data.identity import corpus_digest
+from tfmp.data.identity import DATA_VERSION, corpus_digest
 from tfmp.data.readers import read_pairs
+from tfmp.data.readers.doubts import collecting_doubts
+from tfmp.data.tokenized import Part, Sentences, TokenizedCorpus
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.files import atomic_directory, cache_root, digest_of, file_lock, file_sha256
 from tfmp.logs import log, progress_bar
 
-_FORMAT = 1
-_CHUNK_PAIRS = 20_000
+_FORMAT = 2
+_CHUNK_PAIRS, _CHUNK_CHARACTERS = 20_000, 2_000_000
 _SIDES = ("source", "target")
 _FILES = [f"{side}.{part}" for side in _SIDES for part in ("ids", "lengths")]
+_SUMMARY = "summary.json"
+_SHOWN_CHARACTERS = 12
 
 
-class Sentences:
-    """One side's sentences, end to end in one array."""
+def tokenize_corpora(data: DataConfig, tokenizers: Tokenizers, version: int = DATA_VERSION) -> Path:
+    """The training set's folder in the cache, built if it is absent or damaged.
 
-    def __init__(self, ids: np.ndarray, lengths: np.ndarray) -> None:
-        self.ids = ids
-        self.lengths = lengths
-        self.starts = np.cumsum(lengths, dtype=np.int64) - lengths
+    Each corpus has a folder, so that adding one tokenises no other again. Several are also copied into one, so that
+    a batch is one gather from four open files, however many corpora there are.
+    """
+    if version == 1:
+        tokenizers = Tokenizers(tokenizers.files, tokenizers.source_end_token, escapes=False)
+    dtype = "uint16" if max(len(tokenizers.source), len(tokenizers.target)) <= 2**16 else "int32"
+    keys = [digest_of([_FORMAT, version, corpus_digest(corpus, data), tokenizers.digest]) for corpus in data.train]
 
-    @classmethod
-    def from_lists(cls, sentences: Sequence[Sequence[int]]) -> "Sentences":
-        lengths = np.fromiter(map(len, sentences), np.int32, len(sentences))
-        return cls(np.fromiter(itertools.chain.from_iterable(sentences), np.int32), lengths)
+    def folder_of(corpus: Corpus, key: str) -> Path:
+        return _cached(key, dtype, lambda folder: [_tokenize(folder, corpus, data, tokenizers, dtype)])
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        return self.ids[self.starts[index] : self.starts[index] + self.lengths[index]]
-
-
-@dataclass(frozen=True)
-class TokenizedCorpus:
-    """Every pair read, in order, with end tokens. A blank side has length 0."""
-
-    source: Sentences
-    target: Sentences
-    digest: str = ""
-    unknown_pieces: int = 0
-
-    def __len__(self) -> int:
-        return len(self.source.lengths)
+    if len(keys) == 1:
+        return folder_of(data.train[0], keys[0])
+    return _cached(digest_of(keys), dtype, lambda folder: _join(folder, map(folder_of, data.train, keys)))
 
 
-def tokenize_corpus(corpus: Corpus, data: DataConfig, tokenizers: Tokenizers) -> Path:
-    """The corpus's folder in the cache, built if it is absent or damaged."""
-    folder = cache_root() / "tokens" / digest_of([_FORMAT, corpus_digest(corpus, data), tokenizers.digest])
+def open_tokenized(folder: Path) -> TokenizedCorpus:
+    dtype, parts = _read_summary(folder)
+    source, target = (
+        Sentences(_map(folder / f"{side}.ids", dtype), _map(folder / f"{side}.lengths", "int32")) for side in _SIDES
+    )
+    return TokenizedCorpus(source, target, tuple(parts))
+
+
+def _cached(key: str, dtype: str, write: Callable[[Path], list[Part]]) -> Path:
+    folder = cache_root() / "tokens" / key
     with file_lock(folder.with_suffix(".lock")):
         if not _is_whole(folder):
             if folder.exists():
                 log.warning(f"The token cache {folder} is damaged; building it again.")
             with atomic_directory(folder) as partial:
-                _write(partial, read_pairs(corpus, data), tokenizers)
+                summary = {"dtype": dtype, "parts": list(map(asdict, write(partial)))}
+                checksum = digest_of([summary, _digest_of_ids(partial)])
+                (partial / _SUMMARY).write_text(json.dumps(summary | {"checksum": checksum}))
     return folder
 
 
-def open_tokenized(folder: Path) -> TokenizedCorpus:
-    summary = json.loads((folder / "summary.json").read_text())
-    source, target = (
-        Sentences(_map(folder / f"{side}.ids", summary["dtype"]), _map(folder / f"{side}.lengths", "int32"))
-        for side in _SIDES
-    )
-    return TokenizedCorpus(source, target, summary["digest"], summary["unknown_pieces"])
+def _read_summary(folder: Path) -> tuple[str, list[Part]]:
+    summary = json.loads((folder / _SUMMARY).read_text())
+    return summary["dtype"], [Part(**part) for part in summary["parts"]]
 
 
 def _map(path: Path, dtype: str) -> np.ndarray:
@@ -79,30 +78,70 @@ def _map(path: Path, dtype: str) -> np.ndarray:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        return open_tokenized(folder).digest == _digest(folder)
+        summary = dict(json.loads((folder / _SUMMARY).read_text()))
+        return bool(summary.pop("checksum") == digest_of([summary, _digest_of_ids(folder)]))
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
 
-def _digest(folder: Path) -> str:
-    """Of the ids, so that saving the same text another way does not count as changed data."""
+def _digest_of_ids(folder: Path) -> str:
     return digest_of([file_sha256(folder / name) for name in _FILES])
 
 
-def _write(folder: Path, pairs: Iterable[tuple[str, str]], tokenizers: Tokenizers) -> None:
-    dtype = "uint16" if max(len(tokenizers.source), len(tokenizers.target)) <= 2**16 else "int32"
+def _join(folder: Path, corpora: Iterable[Path]) -> list[Part]:
+    parts = []
+    for corpus in corpora:
+        parts += _read_summary(corpus)[1]
+        for name in _FILES:
+            with (corpus / name).open("rb") as source, (folder / name).open("ab") as joined:
+                shutil.copyfileobj(source, joined)
+    return parts
+
+
+def _tokenize(folder: Path, corpus: Corpus, data: DataConfig, tokenizers: Tokenizers, dtype: str) -> Part:
+    part = Part()
     encoders = ((tokenizers.source, tokenizers.finish_source), (tokenizers.target, tokenizers.finish_target))
-    unknown = 0
-    remaining = iter(pairs)
     with ExitStack() as stack:
         streams = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
         advance = stack.enter_context(progress_bar("Tokenising"))
-        while chunk := list(itertools.islice(remaining, _CHUNK_PAIRS)):
+        doubts = stack.enter_context(collecting_doubts())
+        for chunk in in_chunks(read_pairs(corpus, data)):
             for side, lines, (tokenizer, finish) in zip(_SIDES, zip(*chunk, strict=True), encoders, strict=True):
-                sentences = Sentences.from_lists([ids and finish(ids) for ids in tokenizer.encode(lines)])
-                unknown += int((sentences.ids == tokenizer.unknown_id).sum())
+                encoded = tokenizer.encode(lines)
+                if side == "target":
+                    _count_alterations(part, lines, tokenizer.decode_all(encoded))
+                sentences = Sentences.from_lists([ids and finish(ids) for ids in encoded])
+                counts = np.bincount(sentences.ids, minlength=len(tokenizer))
+                part.pieces += len(sentences.ids)
+                part.unknown_pieces += int(counts[tokenizer.unknown_id])
+                part.byte_pieces += int(counts[tokenizer.byte_ids].sum())
                 streams[f"{side}.ids"].write(sentences.ids.astype(dtype).tobytes())
                 streams[f"{side}.lengths"].write(sentences.lengths.tobytes())
+            part.pairs += len(chunk)
             advance(len(chunk))
-    summary = {"dtype": dtype, "unknown_pieces": unknown, "digest": _digest(folder)}
-    (folder / "summary.json").write_text(json.dumps(summary))
+    part.remember_doubts(doubts, corpus)
+    part.digest = _digest_of_ids(folder)
+    return part
+
+
+def in_chunks(pairs: Iterable[tuple[str, str]]) -> Iterator[list[tuple[str, str]]]:
+    """Of bounded memory, however long the lines are."""
+    chunk, characters = [], 0
+    for pair in pairs:
+        chunk.append(pair)
+        characters += len(pair[0]) + len(pair[1])
+        if len(chunk) == _CHUNK_PAIRS or characters >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
+
+
+def _count_alterations(part: Part, lines: Iterable[str], decoded: list[str]) -> None:
+    for number, (line, back) in enumerate(zip(lines, decoded, strict=True), part.pairs + 1):
+        if line != back and line.strip():
+            part.altered_targets += 1
+            if not part.first_alteration:
+                same = len(os.path.commonprefix([line, back]))  # noqa: RUF071 (these are no paths)
+                shown = slice(max(0, same - _SHOWN_CHARACTERS), same + _SHOWN_CHARACTERS)
+                part.first_alteration = f"In pair {number:,}, {line[shown]!r} becomes {back[shown]!r}"

@@ -1,7 +1,7 @@
 """Text to ids and back, for each side of a language pair."""
 
 import hashlib
-import io
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,8 @@ from pathlib import Path
 import sentencepiece
 
 from tfmp.config import DataConfig
-from tfmp.data.readers.lines import line_groups, unreadable
+from tfmp.data.readers.lines import unreadable
+from tfmp.data.word_list import load_words, without_counts
 from tfmp.errors import InputError
 from tfmp.files import digest_of, write_atomically
 
@@ -22,6 +23,8 @@ FILE_NAMES = {
     "source_vocabulary": "source.vocab",
     "target_vocabulary": "target.vocab",
 }
+_SPACE_MARK = "\u2581"  # SentencePiece's sign for a space
+_CHANGED_BY_NFKC = "10\u2076 \ufb01\uff0c\u00a0"
 
 
 @dataclass(frozen=True)
@@ -34,28 +37,72 @@ class Vocabulary:
 
 
 class Tokenizer:
-    """One side. Ids come from the word list if there is one, and else from the SentencePiece model."""
+    """One side. Ids come from the word list if there is one, and else from the SentencePiece model.
 
-    def __init__(self, model: bytes | None, vocabulary: bytes | None) -> None:
+    With `escapes`, text that looks like one of the tokenizer's own signs is never taken for it.
+    """
+
+    def __init__(self, model: bytes | None, vocabulary: bytes | None, escapes: bool = True) -> None:
         self._splitter = _load_model(model, SHARED_MODEL) if model else None
         self._ids: dict[str, int] | None = None
+        self.byte_ids: list[int] = []  # by the byte's value; none without byte fallback
         if vocabulary is None:
             assert self._splitter is not None
             self.tokens: list[str] = self._splitter.id_to_piece(list(range(self._splitter.vocab_size())))
             self.unknown_id, self.end_id = self._splitter.unk_id(), self._splitter.eos_id()
             self.start_id = self._splitter.bos_id() if self._splitter.bos_id() >= 0 else self.end_id
+            if self._splitter.is_byte(self._splitter.piece_to_id("<0x00>")):
+                self.byte_ids = self._splitter.piece_to_id([f"<0x{value:02X}>" for value in range(256)])
         else:
             self.tokens = load_words(vocabulary, "the vocabulary")
             self.tokens += [token for token in ("<s>", "</s>", "<unk>") if token not in self.tokens]
             self._ids = {token: index for index, token in enumerate(self.tokens)}
             self.start_id, self.end_id, self.unknown_id = (self._ids[t] for t in ("<s>", "</s>", "<unk>"))
+            if escapes:
+                del self._ids["<s>"], self._ids["</s>"]
+        self._escapes_space_marks = escapes and bool(self.byte_ids) and self.byte_ids[9] in self._split(["a\tb"])[0]
 
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def normalizes(self) -> bool:
+        kept = _CHANGED_BY_NFKC.replace(" ", _SPACE_MARK)
+        return self._splitter is not None and kept not in self._splitter.normalize(_CHANGED_BY_NFKC)
+
+    def keeps_whole(self, token: str) -> bool:
+        return any(self.tokens[index].lstrip(_SPACE_MARK) == token for index in self.encode([token])[0])
+
+    def describe(self) -> str:
+        if self._splitter is None:
+            return f"a list of {len(self):,} words"
+        text = "normalised" if self.normalizes else "not normalised"
+        return f"{len(self):,} pieces, {'with' if self.byte_ids else 'without'} byte fallback; text is {text}"
+
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         """Ids without start or end tokens; none for a blank line."""
         texts = [line if line.strip() else "" for line in lines]
+        encoded = self._split(texts)
+        if self._escapes_space_marks:
+            return [
+                self._with_space_marks(text) if _SPACE_MARK in text else ids
+                for text, ids in zip(texts, encoded, strict=True)
+            ]
+        return encoded
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Bytes that make no character become U+FFFD."""
+        return self.decode_all([list(ids)])[0]
+
+    def decode_all(self, sentences: list[list[int]]) -> list[str]:
+        if self._splitter is None:
+            return [" ".join(self.tokens[index] for index in ids) for ids in sentences]
+        if self._ids is None:
+            texts = iter(self._splitter.decode(written) if (written := [ids for ids in sentences if ids]) else ())
+            return [next(texts) if ids else "" for ids in sentences]
+        return [self._splitter.decode_pieces([self.tokens[index] for index in ids]) if ids else "" for ids in sentences]
+
+    def _split(self, texts: list[str]) -> list[list[int]]:
         if self._splitter is None:
             split = [[word for word in text.replace("\t", " ").split(" ") if word] for text in texts]
         else:
@@ -64,25 +111,28 @@ class Tokenizer:
             return split  # type: ignore[return-value]
         return [[self._ids.get(token, self.unknown_id) for token in tokens] for tokens in split]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """One line of text, whatever the ids."""
-        tokens = [self.tokens[index] for index in ids]
-        text = self._splitter.decode_pieces(tokens) if self._splitter and tokens else " ".join(tokens)
-        return " ".join(text.splitlines())
+    def _with_space_marks(self, text: str) -> list[int]:
+        """SentencePiece would read the mark as a space. A tab, which is always one byte, holds its place."""
+        originals = iter(re.findall(f"[\t{_SPACE_MARK}]", text))
+        ids = []
+        for index in self._split([text.replace(_SPACE_MARK, "\t")])[0]:
+            is_tab = index == self.byte_ids[9]
+            ids += [self.byte_ids[value] for value in next(originals).encode()] if is_tab else [index]
+        return ids
 
 
 class Tokenizers:
     """Both sides, made from files that can be copied into a run directory."""
 
-    def __init__(self, files: Mapping[str, bytes], source_end_token: bool) -> None:
+    def __init__(self, files: Mapping[str, bytes], source_end_token: bool, escapes: bool = True) -> None:
         self.files = dict(files)
         self.source_end_token = source_end_token
         sides = [
             (files.get(f"{side}.{SHARED_MODEL}") or files.get(SHARED_MODEL), files.get(f"{side}.vocab"))
             for side in ("source", "target")
         ]
-        self.source = Tokenizer(*sides[0])
-        self.target = self.source if sides[0] == sides[1] else Tokenizer(*sides[1])
+        self.source = Tokenizer(*sides[0], escapes)
+        self.target = self.source if sides[0] == sides[1] else Tokenizer(*sides[1], escapes)
         self.vocabulary = Vocabulary(len(self.source), len(self.target), self.target.start_id)
         contents = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
         self.digest = digest_of([contents, source_end_token])
@@ -93,7 +143,12 @@ class Tokenizers:
         for side in ("source", "target"):
             if not {SHARED_MODEL, f"{side}.{SHARED_MODEL}", f"{side}.vocab"} & set(paths):
                 raise InputError(f"{folder} has no {SHARED_MODEL}. Restore the file that it was trained with.")
-        return cls(read_tokenizer_files(paths), source_end_token)
+        return cls(read_tokenizer_files(paths, as_stored=True), source_end_token)
+
+    def describe(self) -> str:
+        if self.target is self.source:
+            return self.source.describe()
+        return f"source: {self.source.describe()}. Target: {self.target.describe()}"
 
     def save(self, folder: Path) -> None:
         for name, content in self.files.items():
@@ -113,7 +168,7 @@ def given_tokenizer_paths(data: DataConfig) -> dict[str, Path]:
     return {name: path for key, name in FILE_NAMES.items() if (path := getattr(data, key))}
 
 
-def read_tokenizer_files(paths: Mapping[str, Path]) -> dict[str, bytes]:
+def read_tokenizer_files(paths: Mapping[str, Path], as_stored: bool = False) -> dict[str, bytes]:
     """Reads and checks each file, so that an error can name it."""
     files = {}
     for name, path in paths.items():
@@ -122,6 +177,7 @@ def read_tokenizer_files(paths: Mapping[str, Path]) -> dict[str, bytes]:
         except OSError as error:
             raise unreadable(path, error) from error
         if name.endswith(".vocab"):
+            files[name] = files[name] if as_stored else without_counts(files[name], str(path))
             load_words(files[name], str(path))
         elif _load_model(files[name], str(path)).eos_id() < 0 and "target.vocab" not in paths:
             raise InputError(f"{path} has no end-of-sentence piece. Train it again with eos_id set.")
@@ -135,19 +191,3 @@ def _load_model(content: bytes, name: str) -> sentencepiece.SentencePieceProcess
     except (RuntimeError, OSError, ValueError) as error:
         raise InputError(f"{name} is not a SentencePiece model. Give the trainer's .model file.") from error
     return processor
-
-
-def load_words(content: bytes, name: str) -> list[str]:
-    lines: dict[str, int] = {}
-    for group in line_groups(io.BytesIO(content), name):
-        for word in group:
-            if "\t" in word.strip():
-                raise InputError(f"{name}:{len(lines) + 1}: has two columns. Keep the tokens alone.")
-            if word in lines:
-                raise InputError(
-                    f"{name}:{len(lines) + 1}: {word!r} is on line {lines[word]} too. List each token once."
-                )
-            lines[word] = len(lines) + 1
-    if not lines:
-        raise InputError(f"{name} is empty. Give a file with one token on each line.")
-    return list(lines)

@@ -13,11 +13,16 @@ from tfmp.engines.base import Group
 
 
 class EvaluationSet:
-    """Every pair counts once, blank and long ones too."""
+    """Every pair counts once, blank and long ones too. BLEU and chrF also use any further references."""
 
     def __init__(
-        self, pairs: Sequence[tuple[str, str]], tokenizers: Tokenizers, text_metrics: TextMetrics | None
+        self,
+        pairs: Sequence[tuple[str, str]],
+        tokenizers: Tokenizers,
+        text_metrics: TextMetrics | None,
+        more_references: Sequence[Sequence[str]] = (),
     ) -> None:
+        self._more_references = more_references
         self.pairs = pairs
         self.encoded = encode_pairs(tokenizers, pairs)
         self._text_metrics = text_metrics
@@ -30,7 +35,7 @@ class EvaluationSet:
             return results | {"bleu": None, "chrf": None}
         sources, references = zip(*self.pairs, strict=True)
         best = [hypotheses[0].text for hypotheses in decoder.translate(weights, sources, settings)]
-        return results | self._text_metrics.measure(best, references)
+        return results | self._text_metrics.measure(best, references, *self._more_references)
 
 
 def describe_evaluation(results: dict[str, Any]) -> str:

@@ -1,13 +1,17 @@
 """A trained model on a device, ready to translate and score."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from tfmp.checkpoints.trained import Trained
+from tfmp.config import DecodingConfig, load_config
 from tfmp.engines import Runtime, open_engine
 from tfmp.engines.remedies import cuda_remedy
-from tfmp.errors import HardwareError
+from tfmp.errors import HardwareError, InputError
 
 _SCORING_SLOTS = 2048
+_MOST_TOKENS_A_CHARACTER = 5  # its four bytes, and the space that is put before a line
 # On a CPU, a larger batch loses more to copying its cache than it gains in the matmuls.
 _SEARCH_SLOTS = {"gpu": 16_384, "cpu": 512}
 
@@ -27,5 +31,27 @@ class LoadedModel:
         self.model = build_model(self.config.model, self.tokenizers.vocabulary, runtime.precision)
         with self.engine.explaining_memory_errors("Free the GPU, or pass --device cpu."):
             self.weights = self.engine.put(trained.weights)
-        self.decoder = Decoder(self.engine, self.model, self.tokenizers, _SEARCH_SLOTS[runtime.device])
-        self.scorer = Scorer(self.engine, self.model, self.config.data.max_length, _SCORING_SLOTS)
+        trained_length = self.config.data.max_length
+        self.decoder = Decoder(self.engine, self.model, self.tokenizers, trained_length, _SEARCH_SLOTS[runtime.device])
+        self.scorer = Scorer(self.engine, self.model, trained_length, _SCORING_SLOTS)
+
+    def search_settings(self, changes: Mapping[str, Any]) -> DecodingConfig:
+        """The run's own, but for the changes that are not None."""
+        given = {key: value for key, value in changes.items() if value is not None}
+        return load_config([], flags={"decoding": self.config.decoding.model_dump() | given}).decoding
+
+    def require_scorable(
+        self, pairs: Iterable[tuple[str, str]], name: str, most_tokens: int | None = None, first_pair: int = 1
+    ) -> None:
+        """Scoring needs memory by the square of a pair's length, and a host that runs out kills the process."""
+        limit = most_tokens or max(self.config.decoding.max_scored_length, self.config.data.max_length)
+        for number, pair in enumerate(pairs, first_pair):
+            for text, tokenizer in zip(pair, (self.tokenizers.source, self.tokenizers.target), strict=True):
+                if (
+                    len(text) >= limit // _MOST_TOKENS_A_CHARACTER
+                    and (length := len(tokenizer.encode([text])[0])) >= limit
+                ):
+                    raise InputError(
+                        f"Pair {number} of {name} has {length + 1:,} tokens on one side, over --max_scored_length "
+                        f"({limit:,}). Split it into sentences, or raise that limit if there is memory for it."
+                    )

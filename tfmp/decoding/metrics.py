@@ -2,25 +2,60 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+import langcodes
 from sacrebleu.metrics import BLEU, CHRF
 
 from tfmp.errors import InputError
+from tfmp.logs import log
 
+# By ISO 15924 script. BLEU's usual tokeniser splits on spaces, which these go without, or nearly so.
 _TOKENISERS = {
-    "zh": ("zh", "zho", "chi", "cmn", "yue"),
-    "ja-mecab": ("ja", "jpn"),
-    "ko-mecab": ("ko", "kor"),
-    "char": ("th", "tha", "lo", "lao", "km", "khm", "my", "mya", "bo", "bod"),  # written without spaces
+    **dict.fromkeys(("Hans", "Hant", "Hani"), "zh"),
+    "Jpan": "ja-mecab",
+    "Kore": "ko-mecab",
+    "Hang": "ko-mecab",
+    **dict.fromkeys(("Thai", "Laoo", "Khmr", "Mymr", "Tibt"), "char"),
+}
+_UNSPACED_LETTERS = {
+    "zh": re.compile("[\u3400-\u9fff]"),
+    "char": re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff]"),  # Thai to Myanmar, Khmer, and kana
 }
 
 
+def bleu_tokeniser(language: str | None, references: Sequence[str] = ()) -> str:
+    """By the script of a language's code or name, or else by the references' own."""
+    if tokeniser := _TOKENISERS.get(_script_of(language or "") or ""):
+        return tokeniser
+    text = "".join(references[:1000])
+    letters = Counter({name: len(pattern.findall(text)) for name, pattern in _UNSPACED_LETTERS.items()})
+    if 2 * letters.total() <= sum(map(str.isalpha, text)):
+        return "13a"
+    tokeniser = "zh" if letters["zh"] > 10 * letters["char"] else "char"
+    log.warning(
+        f"The references are written without spaces, so BLEU uses its {tokeniser} tokeniser. "
+        "Set `data.target_language` to a language code to choose by that."
+    )
+    return tokeniser
+
+
+def _script_of(language: str) -> str | None:
+    """None for what is no language: the key may just name a column."""
+    found = None
+    with suppress(ValueError, LookupError):
+        found = langcodes.get(language) if langcodes.tag_is_valid(language) else langcodes.find(language)
+    if found is None or not found.language:
+        return None
+    return found.prefer_macrolanguage().maximize().script
+
+
 class TextMetrics:
-    def __init__(self, target_language: str | None) -> None:
-        language = re.split("[-_]", (target_language or "").lower())[0]
-        tokeniser = next((name for name, codes in _TOKENISERS.items() if language in codes), "13a")
+    def __init__(self, target_language: str | None, references: Sequence[str] = ()) -> None:
+        tokeniser = bleu_tokeniser(target_language, references)
         logging.getLogger("sacrebleu").setLevel(logging.ERROR)
         try:
             self._metrics = {
@@ -34,9 +69,9 @@ class TextMetrics:
                 f"Install it with `pip install 'sacrebleu[{tokeniser[:2]}]'`."
             ) from error
 
-    def measure(self, translations: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
+    def measure(self, translations: Sequence[str], *references: Sequence[str]) -> dict[str, Any]:
         results: dict[str, Any] = {}
         for name, metric in self._metrics.items():
-            results[name] = metric.corpus_score(list(translations), [list(references)]).score
+            results[name] = metric.corpus_score(list(translations), list(map(list, references))).score
             results[f"{name}_signature"] = str(metric.get_signature())
         return results

@@ -26,38 +26,49 @@ class Search:
 def beam_search(next_token: NextToken, state: Group, limits: Tensor, search: Search) -> Group:
     """Each sentence's hypotheses, best first: `ids`, `lengths`, `log_probabilities` and `scores`.
 
-    A hypothesis ends when the end token is among its sentence's best `beams` candidates, and a sentence
-    is done when `beams` have ended, so one beam is greedy search. `limits` bounds each sentence's length,
-    end token included; a limit of 0 marks an unused row. Unused hypotheses have length 0.
+    A hypothesis ends when the end token is among its sentence's best `beams` candidates. A sentence is done when
+    `beams` have ended and no live one can still beat the best of them; one beam is greedy search. `limits` bounds
+    each sentence's length, end token included, and `is_cut` says where a hypothesis that had not ended there was
+    ahead. A limit of 0 marks an unused row. Unused hypotheses have length 0.
     """
     sentences, beams, length = limits.shape[0], search.beams, search.length
     slots = ops.arange(length, dtype="int32")
     no_ids = ops.zeros((sentences, beams, length), "int32")
     impossible = ops.full((sentences, beams), MASKED, "float32")
 
-    def is_active(position: Tensor, ended_count: Tensor) -> Tensor:
-        return ops.logical_and(ended_count < beams, position < limits)
+    def penalty(tokens: Tensor) -> Tensor:
+        return ops.power(to_float32(ops.maximum(tokens, 1)), search.length_penalty)
 
-    def extend(position: Tensor, ended_count: Tensor, alive: Group, ended: Group, state: Group) -> Any:
+    def is_active(position: Tensor, alive: Group, ended: Group) -> Tensor:
+        is_open = ended["lengths"][:, -1] < 1
+        if beams > 1:  # a log-probability can only fall, so the best that can come of it is this at the full length
+            is_open = ops.logical_or(
+                is_open, alive["log_probabilities"][:, 0] / penalty(limits) > ended["scores"][:, 0]
+            )
+        return ops.logical_and(is_open, position < limits)
+
+    def extend(position: Tensor, alive: Group, ended: Group, is_cut: Tensor, state: Group) -> Any:
+        was_active = is_active(position, alive, ended)
         log_probabilities, state = next_token(alive["last"], state, position)
-        candidates, parents = _best_candidates(log_probabilities, alive, position, limits, search)
+        candidates, parents, best_unended = _best_candidates(log_probabilities, alive, position, limits, search)
         candidates["ids"] = ops.where(
             ops.equal(slots, position), candidates["last"][..., None], _pick(alive["ids"], parents)
         )
         totals, is_end = candidates["log_probabilities"], ops.equal(candidates["last"], search.end_id)
 
         ends = ops.logical_and(is_end[:, :beams], totals[:, :beams] > MASKED / 2)
-        ends = ops.logical_and(ends, is_active(position, ended_count)[:, None])
-        penalty = ops.power(to_float32(position + 1), search.length_penalty)
+        ends = ops.logical_and(ends, was_active[:, None])
         newly_ended = {
             "ids": candidates["ids"][:, :beams],
             "lengths": ops.cast(ends, "int32") * (position + 1),
             "log_probabilities": totals[:, :beams],
-            "scores": ops.where(ends, totals[:, :beams] / penalty, MASKED),
+            "scores": ops.where(ends, totals[:, :beams] / penalty(position + 1), MASKED),
         }
         pooled = {key: ops.concatenate([ended[key], newly_ended[key]], axis=1) for key in ended}
         best = ops.top_k(pooled["scores"], beams)[1]
         ended = {key: _pick(value, best) for key, value in pooled.items()}
+        is_ahead = best_unended / penalty(position + 1) > ended["scores"][:, 0]
+        is_cut = ops.where(ops.logical_and(was_active, position + 1 >= limits), is_ahead, is_cut)
 
         candidates["log_probabilities"] = ops.where(is_end, MASKED, totals)
         going_on = ops.top_k(candidates["log_probabilities"], beams)[1]
@@ -65,7 +76,7 @@ def beam_search(next_token: NextToken, state: Group, limits: Tensor, search: Sea
         if beams > 1:
             order = _flat_indices(_pick(parents, going_on), beams)
             state = {key: ops.take(value, order, axis=0) for key, value in state.items()}
-        return position + 1, ended_count + ops.sum(ops.cast(ends, "int32"), axis=1), alive, ended, state
+        return position + 1, alive, ended, is_cut, state
 
     alive = {
         "ids": no_ids,
@@ -74,14 +85,17 @@ def beam_search(next_token: NextToken, state: Group, limits: Tensor, search: Sea
         "log_probabilities": ops.where(ops.arange(beams) > 0, impossible, 0.0),
     }
     ended = {"ids": no_ids, "lengths": no_ids[..., 0], "log_probabilities": impossible, "scores": impossible}
-    start = (ops.zeros((), "int32"), ops.zeros((sentences,), "int32"), alive, ended, state)
-    return ops.while_loop(lambda position, count, *_: ops.any(is_active(position, count)), extend, start)[3]
+    start = (ops.zeros((), "int32"), alive, ended, ops.zeros((sentences,), "bool"), state)
+    _, _, ended, is_cut, _ = ops.while_loop(lambda *carried: ops.any(is_active(*carried[:3])), extend, start)
+    return {**ended, "is_cut": is_cut}
 
 
 def _best_candidates(
     log_probabilities: Tensor, alive: Group, position: Tensor, limits: Tensor, search: Search
-) -> tuple[Group, Tensor]:
-    """Twice `beams` candidates, so that `beams` go on even if every hypothesis could end."""
+) -> tuple[Group, Tensor, Tensor]:
+    """Twice `beams` candidates, so that `beams` go on even if every hypothesis could end; their parents; and the best
+    log-probability of going on, whatever the limit.
+    """
     sentences, vocabulary = limits.shape[0], log_probabilities.shape[-1]
     totals = ops.reshape(log_probabilities, (sentences, search.beams, vocabulary))
     totals = totals + alive["log_probabilities"][..., None]
@@ -89,7 +103,8 @@ def _best_candidates(
     # A translation is never empty, and at the limit it must end.
     is_banned = ops.where(is_end, ops.equal(position, 0), (position + 1 >= limits)[:, None, None])
     best, indices = ops.top_k(ops.reshape(ops.where(is_banned, MASKED, totals), (sentences, -1)), 2 * search.beams)
-    return {"last": indices % vocabulary, "log_probabilities": best}, indices // vocabulary
+    best_unended = ops.max(ops.where(is_end, MASKED, totals), axis=(1, 2))
+    return {"last": indices % vocabulary, "log_probabilities": best}, indices // vocabulary, best_unended
 
 
 def _flat_indices(indices: Tensor, per_sentence: int) -> Tensor:

@@ -1,8 +1,10 @@
 """Translation from Python."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TypedDict, Unpack
 
 from tfmp.checkpoints.trained import open_trained
 from tfmp.config import load_config
@@ -10,8 +12,18 @@ from tfmp.decoding.loaded import LoadedModel
 from tfmp.decoding.translation import Translation
 from tfmp.engines.choosing import choose_inference_runtime
 from tfmp.engines.opening import loaded_backend
-from tfmp.errors import InputError
+from tfmp.errors import InputError, explaining_system_errors
 from tfmp.hardware.cards import survey_cards
+
+
+class SearchOptions(TypedDict, total=False):
+    """Each is the run's own `decoding` key unless it is given."""
+
+    beam_size: int | None
+    batch_size: int | None
+    length_penalty: float | None
+    max_input_length: int | None
+    max_output_length: int | None
 
 
 class Translator:
@@ -28,31 +40,31 @@ class Translator:
     ) -> None:
         wishes = {"backend": backend or loaded_backend(), "device": device, "precision": precision}
         runtime = choose_inference_runtime(load_config([], flags=wishes), False, survey_cards())
-        trained = open_trained(Path(model_dir), None if checkpoint is None else str(checkpoint))
+        with explaining_system_errors():
+            trained = open_trained(Path(model_dir), None if checkpoint is None else str(checkpoint))
         self._loaded = LoadedModel(trained, runtime, configure=loaded_backend() is None)
 
-    def translate(self, lines: Iterable[str], *, beam_size: int | None = None) -> list[str]:
+    def translate(self, lines: Iterable[str], **options: Unpack[SearchOptions]) -> list[str]:
         """The best translation of each line."""
-        return [hypotheses[0].text for hypotheses in self.search(lines, beam_size=beam_size)]
+        return [hypotheses[0].text for hypotheses in self.search(lines, **options)]
 
-    def search(self, lines: Iterable[str], *, beam_size: int | None = None) -> list[list[Translation]]:
+    def search(self, lines: Iterable[str], **options: Unpack[SearchOptions]) -> list[list[Translation]]:
         """Up to `beam_size` translations of each line, best first."""
         loaded = self._loaded
-        settings = loaded.config.decoding
-        if beam_size is not None:
-            if beam_size < 1:
-                raise InputError(f"beam_size is {beam_size}. Make it at least 1.")
-            settings = settings.model_copy(update={"beam_size": beam_size})
+        settings = loaded.search_settings(options)
         with loaded.engine.own_settings():
             return loaded.decoder.translate(loaded.weights, _as_list(lines), settings)
 
-    def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[float]:
+    def score(
+        self, sources: Iterable[str], targets: Iterable[str], *, max_scored_length: int | None = None
+    ) -> list[float]:
         """Each pair's log-probability in nats, end token included."""
         from tfmp.decoding.scorer import encode_pairs
 
         loaded, left, right = self._loaded, _as_list(sources), _as_list(targets)
         if len(left) != len(right):
             raise InputError(f"There are {len(left)} sources and {len(right)} targets. Give one for each.")
+        loaded.require_scorable(zip(left, right, strict=True), "those given", max_scored_length)
         pairs = encode_pairs(loaded.tokenizers, list(zip(left, right, strict=True)))
         with loaded.engine.own_settings():
             return [float(score) for score in loaded.scorer.score(loaded.weights, pairs)]
@@ -61,4 +73,8 @@ class Translator:
 def _as_list(lines: Iterable[str]) -> list[str]:
     if isinstance(lines, str):
         raise InputError("Pass a list of sentences, not one string.")
-    return list(lines)
+    texts = list(lines)
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
+            raise InputError(f"Sentence {number} is not Unicode text: {text!r:.60}. Decode it as UTF-8 first.")
+    return texts

@@ -47,7 +47,7 @@ class Startup:
     def build_step(self, plan: Plan, wants_baseline: bool) -> tuple["TrainingStep", BatchShape, dict[str, Any] | None]:
         """The step on the devices, the shape of an update over all workers, and the fp32 baseline."""
         runtime, processes, team = self._runtime, self._processes, self._team
-        workload = Workload.of(plan.config, runtime, plan.tokenizers.vocabulary, plan.cache_folders, team.size)
+        workload = Workload.of(plan.config, runtime, plan.tokenizers.vocabulary, plan.cache_folder, team.size)
         with self._blaming_a_failed_check():
             baseline = self._start_baseline(workload) if wants_baseline else None
             with suppress(Exception):  # a framework that does not load is explained where it is opened

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from tfmp.config import Config
-from tfmp.data.dataset import Dataset, prepare_dataset
+from tfmp.data.dataset import Dataset
 from tfmp.data.identity import is_present
 from tfmp.data.stream import BatchShape
 from tfmp.data.synthetic import synthetic_dataset
 from tfmp.data.tokenizer import Tokenizers, Vocabulary, given_tokenizer_paths, read_tokenizer_files
 from tfmp.engines import Runtime
-from tfmp.training.inputs import choose_tokenizers
+from tfmp.training.inputs import choose_tokenizers, prepare_training_data
 from tfmp.training.kernel_choice import KernelChoice
 
 _LARGEST_ON_CPU = 4096  # a host that runs out of memory kills the process, so it is not probed for its limit
@@ -22,13 +22,13 @@ class Workload:
     config: Config
     runtime: Runtime
     vocabulary: Vocabulary
-    cache_folders: list[Path]  # none for generated sentences
+    cache_folder: Path | None  # None for generated sentences
     shape: BatchShape
     kernels: KernelChoice = field(default_factory=KernelChoice)  # the reference, until others have been verified
 
     @classmethod
     def of(
-        cls, config: Config, runtime: Runtime, vocabulary: Vocabulary, folders: list[Path], workers: int = 1
+        cls, config: Config, runtime: Runtime, vocabulary: Vocabulary, folder: Path | None, workers: int = 1
     ) -> "Workload":
         """One worker's share of an update. With `batch_tokens: auto`, in the largest shape that autotune would try."""
         train, width, replicas = config.train, config.data.max_length, runtime.replicas * workers
@@ -37,11 +37,11 @@ class Workload:
         else:
             tokens = width * -(-((train.effective_batch_tokens or width) // width) // replicas)
         shape = BatchShape.plan(tokens, train.effective_batch_tokens, replicas, width)
-        return cls(config, runtime, vocabulary, folders, replace(shape, replicas=runtime.replicas))
+        return cls(config, runtime, vocabulary, folder, replace(shape, replicas=runtime.replicas))
 
     def dataset(self) -> Dataset:
-        if self.cache_folders:
-            return Dataset.open(self.cache_folders, self.config.data)
+        if self.cache_folder:
+            return Dataset.open(self.cache_folder, self.config.data)
         return synthetic_dataset(min(self.vocabulary.source_size, self.vocabulary.target_size), self.shape.width)
 
     def with_precision(self, precision: str) -> "Workload":
@@ -79,10 +79,10 @@ def workload_without_downloads(config: Config, runtime: Runtime) -> tuple[Worklo
     data = config.data
     if data.train and all(is_present(corpus, data) for corpus in data.train):
         tokenizers = choose_tokenizers(config)
-        _, folders = prepare_dataset(data, tokenizers)
-        return Workload.of(config, runtime, tokenizers.vocabulary, folders), "the config's corpus"
+        folder = prepare_training_data(config, tokenizers, None).cache_folder
+        return Workload.of(config, runtime, tokenizers.vocabulary, folder), "the config's corpus"
     vocabulary = Vocabulary(data.vocab_size, data.vocab_size, start_id=1)
     if given := given_tokenizer_paths(data):
         vocabulary = Tokenizers(read_tokenizer_files(given), data.source_end_token).vocabulary
     reason = "the config's corpus is not on this machine" if data.train else "the config names no corpus"
-    return Workload.of(config, runtime, vocabulary, []), f"generated sentences of news length, since {reason}"
+    return Workload.of(config, runtime, vocabulary, None), f"generated sentences of news length, since {reason}"

@@ -9,13 +9,20 @@ from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.store import Arrays
 from tfmp.checkpoints.trained import require_match
 from tfmp.config import Config
-from tfmp.data.dataset import Dataset, prepare_dataset
+from tfmp.data.dataset import Dataset
 from tfmp.data.stream import Cursor
 from tfmp.data.tokenizer import FILE_NAMES, Tokenizers
 from tfmp.errors import InputError
 from tfmp.files import digest_of
 from tfmp.logs import log
-from tfmp.training.inputs import choose_tokenizers, open_parent, read_eval_pairs, require_training_data
+from tfmp.training.inputs import (
+    choose_tokenizers,
+    eval_pairs_at_hand,
+    open_parent,
+    prepare_training_data,
+    read_eval_pairs,
+    require_training_data,
+)
 
 
 @dataclass
@@ -24,7 +31,7 @@ class Plan:
     run: RunDirectory
     tokenizers: Tokenizers
     dataset: Dataset
-    cache_folders: list[Path]
+    cache_folder: Path
     eval_pairs: list[tuple[str, str]] | None
     manifest: Manifest  # as of the step that the run starts from
     stored: dict[str, Arrays] | None  # the state to start from, or None for random weights
@@ -67,7 +74,8 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Plan:
         require_match(config.train.init_from, theirs, config.model, tokenizers)
         stored, origin = {"weights": parent.weights}, f"new, with the weights of {parent.description}"
 
-    dataset, folders = prepare_dataset(config.data, tokenizers)
+    data = prepare_training_data(config, tokenizers, eval_pairs or eval_pairs_at_hand(config))
+    dataset = data.dataset
     if checkpoint:
         manifest.progress = _resumed_progress(checkpoint.manifest, config, dataset)
         origin += _describe_changes(run, config)
@@ -75,8 +83,8 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Plan:
         manifest.progress.selection = _carried_over(manifest.progress.selection, config, eval_pairs)
     manifest.progress.is_evaluation_due &= bool(eval_pairs)
     manifest.progress.selection.is_outdated = not eval_pairs
-    manifest.data, manifest.seed = dataset.digest, config.seed
-    return Plan(config, run, tokenizers, dataset, folders, eval_pairs, manifest, stored, origin)
+    manifest.data, manifest.data_version, manifest.seed = dataset.digest, data.version, config.seed
+    return Plan(config, run, tokenizers, dataset, data.cache_folder, eval_pairs, manifest, stored, origin)
 
 
 def _resumed_progress(manifest: Manifest, config: Config, dataset: Dataset) -> Progress:

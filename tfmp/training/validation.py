@@ -33,10 +33,12 @@ class Validator:
         self._trainer = step.trainer
         metric = config.train.eval_metric
         self._set = EvaluationSet(
-            pairs, tokenizers, None if metric == "loss" else TextMetrics(config.data.target_language)
+            pairs,
+            tokenizers,
+            None if metric == "loss" else TextMetrics(config.data.target_language, [target for _, target in pairs]),
         )
         self.scorer = Scorer(step.engine, step.program.model, config.data.max_length, min(budget, _MOST_SCORING_SLOTS))
-        self.decoder = Decoder(step.engine, step.program.model, tokenizers, budget)
+        self.decoder = Decoder(step.engine, step.program.model, tokenizers, config.data.max_length, budget)
         for number, pair in enumerate(self._set.encoded, 1):
             if (length := max(map(len, pair))) > budget:
                 raise InputError(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tfmp.config import Corpus
 from tfmp.data.readers.dialects import Dialect, Row
-from tfmp.data.readers.lines import say_once
+from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.sides import BadRecordError, Sides, labelled_columns
 from tfmp.errors import InputError
 
@@ -80,7 +80,7 @@ def _below_header(dialect: Dialect, rows: list[Row], index: int, columns: tuple[
         if cells != header and all(cells[c : c + 1] == header[c : c + 1] for c in columns):
             raise InputError(f"{corpus.path}:{line}: each row names its languages in columns of their own. {_CHOOSE}")
     if index:
-        say_once(f"{corpus.path}:{line} is the header, so the {index} row(s) above it are skipped as a title.")
+        doubt(f"{corpus.path}:{line} is the header, so the {index} row(s) above it are skipped as a title.")
     named = max(number for number, name in enumerate(header, 1) if name.strip() or number - 1 in columns)
     return Layout(dialect, columns, line + 1, named, len(header), header)
 
@@ -120,7 +120,7 @@ def _by_position(dialect: Dialect, rows: list[Row], corpus: Corpus, sides: Sides
             raise InputError(f"{place}: the rows have {width} columns, so there is no {max(columns) + 1}. {_CHOOSE}")
     elif len(labelled) == 2 and not (sides.source or sides.target):
         columns = (labelled[0], labelled[1])
-        say_once(f"{place}: the config names no languages, so {cells[columns[0]]!r} is read as the source.")
+        doubt(f"{place}: the config names no languages, so {cells[columns[0]]!r} is read as the source.")
     elif sides.are_columns or (corpus.header and any(map(str.strip, cells[2:]))):
         raise InputError(f"{place}: {sides.not_among(cells, 'columns')}")
     elif labelled or (corpus.header is not False and sides.are_swapped(*cells[:2])):
@@ -133,9 +133,9 @@ def _by_position(dialect: Dialect, rows: list[Row], corpus: Corpus, sides: Sides
     if top >= _HEADER_WITHIN_ROWS:  # too many for a title, so they are read, as bad rows
         return Layout(dialect, columns, rows[0][0], width, width)
     if top:
-        say_once(f"{place} is the first row with two fields, so the {top} row(s) above it are skipped as a title.")
+        doubt(f"{place} is the first row with two fields, so the {top} row(s) above it are skipped as a title.")
     if corpus.header is None and _looks_like_header(rows[top:], columns):
-        say_once(f"{place}: {' | '.join(cells)[:80]!r} is read as a pair. If it is a header, set `header: true`.")
+        doubt(f"{place}: {' | '.join(cells)[:80]!r} is read as a pair. If it is a header, set `header: true`.")
     return Layout(dialect, columns, line, width, width)
 
 
@@ -171,7 +171,7 @@ def _check_first_two(rows: list[Row], width: int, corpus: Corpus) -> None:
                 f"{corpus.path}:{rows[0][0]}: column {column + 1} of {width} holds numbers, ids or nothing, "
                 f"such as {whole[-1][column][:40]!r}, and not sentences. {_CHOOSE}"
             )
-    say_once(f"{corpus.path} has {width} columns, and 1 and 2 are read as source and target. {_CHOOSE}")
+    doubt(f"{corpus.path} has {width} columns, and 1 and 2 are read as source and target. {_CHOOSE}")
 
 
 def _looks_like_header(rows: list[Row], columns: tuple[int, int]) -> bool:
@@ -191,7 +191,7 @@ def has_spreadsheet_quoting(cell: str) -> bool:
 
 
 def warn_of_quotes(corpus: Corpus) -> None:
-    say_once(
+    doubt(
         f"{corpus.path} seems to quote its fields as a spreadsheet does, and in TSV quotes are text. "
         "Set `format: csv` beside `path` to undo the quoting, or `format: tsv` to keep it."
     )

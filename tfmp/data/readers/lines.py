@@ -1,7 +1,6 @@
 """Bytes to lines of text. Only a line feed ends a line, so two sides cannot drift apart."""
 
 import codecs
-import functools
 import gzip
 import io
 import itertools
@@ -10,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tfmp.data.readers.doubts import doubt
 from tfmp.errors import InputError
-from tfmp.logs import log
 
 MAX_LINE_CHARACTERS = 2**20
 _CHUNK_BYTES = 2**20
@@ -30,12 +29,6 @@ _PACKED_FORMATS = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"PAR1\x15": "a Parquet file",
 }
-
-
-@functools.lru_cache(maxsize=256)
-def say_once(warning: str) -> None:
-    """A corpus is read twice, for the tokenizer and for the cache."""
-    log.warning(warning)
 
 
 @contextmanager
@@ -64,7 +57,7 @@ def decode_chunks(stream: io.BufferedIOBase, name: str, encoding: str | None = N
             raise InputError(f"{name} is {kind}, not text. Unpack it, or export it as UTF-8 text.")
     chosen = _detect_encoding(chunk, encoding)
     if chosen == encoding and not codecs.lookup(chosen).name.startswith("utf") and _is_accented_utf8(chunk):
-        say_once(f"{name} looks like UTF-8, and `encoding: {chosen}` garbles that. Save all as UTF-8 and remove it.")
+        doubt(f"{name} looks like UTF-8, and `encoding: {chosen}` garbles that. Save all as UTF-8 and remove it.")
     decoder = codecs.getincrementaldecoder(chosen)()
     line, at_start = 1, True
     while True:

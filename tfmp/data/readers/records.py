@@ -1,11 +1,19 @@
 """What the readers of one-file corpora share: their limits, and what becomes of a bad record."""
 
 from tfmp.config import Corpus
-from tfmp.data.readers.lines import MAX_LINE_CHARACTERS, say_once
+from tfmp.data.readers.doubts import doubt
+from tfmp.data.readers.lines import MAX_LINE_CHARACTERS
 from tfmp.errors import InputError
 
 MAX_RECORD_CHARACTERS = MAX_LINE_CHARACTERS
 MAX_NESTING = 32
+
+
+class DroppedPair(tuple[str, str]):
+    """Holds a bad record's place as an empty pair, so that training counts it, and evaluation can leave it out."""
+
+
+DROPPED = DroppedPair(("", ""))
 
 
 def one_line(text: str) -> str:
@@ -16,7 +24,7 @@ def one_line(text: str) -> str:
 
 
 class BadRecords:
-    """Refuses a record, or with `skip_bad_rows` gives an empty pair for it, so that it is counted as dropped."""
+    """Refuses a record, or with `skip_bad_rows` gives `DROPPED` for it."""
 
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus
@@ -28,8 +36,8 @@ class BadRecords:
         if not self._corpus.skip_bad_rows:
             raise InputError(f"{message} To drop such rows, set `skip_bad_rows: true` beside `path`.")
         self._count, self._first = self._count + 1, self._first or message
-        return "", ""
+        return DROPPED
 
     def report(self) -> None:
         if self._count:
-            say_once(f"{self._count:,} bad row(s) are dropped, and counted as empty. The first: {self._first}")
+            doubt(f"{self._count:,} bad row(s) are dropped. The first: {self._first}")

@@ -38,6 +38,7 @@ def read_table(path: Path, corpus: Corpus, sides: Sides, is_csv: bool) -> Iterat
             continue
         if may_be_quoted and '""' in cells[source] + cells[target] and any(map(has_spreadsheet_quoting, cells)):
             warn_of_quotes(corpus)
+            may_be_quoted = False
         yield one_line(cells[source]), one_line(cells[target])
     bad.report()
 

@@ -5,13 +5,14 @@ import itertools
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from tfmp.config import Corpus, DataConfig
 from tfmp.errors import InputError, TfmpError
-from tfmp.logs import log
+from tfmp.files import file_lock
+from tfmp.logs import log, waiting_for
 
 
 def tfds_files(corpus: Corpus, data: DataConfig) -> list[Path]:
@@ -25,15 +26,20 @@ def tfds_files(corpus: Corpus, data: DataConfig) -> list[Path]:
 
 def may_be_prepared(corpus: Corpus, data: DataConfig) -> bool:
     """A quick look that spares importing TFDS when its folder lacks the set."""
-    root = data.tfds_dir or Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
-    return (root / str(corpus.tfds).split("/")[0].split(":")[0]).is_dir()
+    return (_root(data) / _set_name(corpus)).is_dir()
 
 
 def download_tfds(corpus: Corpus, data: DataConfig) -> None:
-    with _explaining(corpus):
+    """One process fetches a set, and any other that wants it waits for that."""
+    lock = _root(data) / f".{_set_name(corpus)}.tfmp-lock"
+    with ExitStack() as held:
+        with waiting_for(f"another process to download {corpus.tfds}"):
+            held.enter_context(file_lock(lock))
+        held.enter_context(_explaining(corpus))
         builder = _builder(corpus, data)
-        log.info(f"Downloading {corpus.tfds} to {builder.data_dir}; this happens once")
-        builder.download_and_prepare(download_config=_tfds().download.DownloadConfig(try_download_gcs=False))
+        if not builder.is_prepared():
+            log.info(f"Downloading {corpus.tfds} to {builder.data_dir}; this happens once")
+            builder.download_and_prepare(download_config=_tfds().download.DownloadConfig(try_download_gcs=False))
 
 
 def read_tfds(corpus: Corpus, data: DataConfig) -> Iterator[tuple[str, str]]:
@@ -53,6 +59,14 @@ def read_tfds(corpus: Corpus, data: DataConfig) -> Iterator[tuple[str, str]]:
             for record in itertools.islice(records, shard.skip, None if shard.take < 0 else shard.skip + shard.take):
                 sides = tf.train.Example.FromString(record).features.feature
                 yield sides[source].bytes_list.value[0].decode(), sides[target].bytes_list.value[0].decode()
+
+
+def _root(data: DataConfig) -> Path:
+    return data.tfds_dir or Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+
+
+def _set_name(corpus: Corpus) -> str:
+    return str(corpus.tfds).split("/")[0].split(":")[0]
 
 
 def _tfds() -> Any:

@@ -11,7 +11,7 @@ from xml.parsers import expat
 from tfmp.config import Corpus
 from tfmp.config.combinations import is_text_encoding
 from tfmp.data.readers.lines import decode_chunks, open_bytes
-from tfmp.data.readers.records import MAX_NESTING, MAX_RECORD_CHARACTERS, BadRecords, one_line
+from tfmp.data.readers.records import DROPPED, MAX_NESTING, MAX_RECORD_CHARACTERS, BadRecords, one_line
 from tfmp.data.readers.sides import BadRecordError, Sides
 from tfmp.errors import InputError
 
@@ -23,7 +23,7 @@ _DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["']([\w.-]+)"
 
 
 def read_tmx(path: Path, corpus: Corpus, sides: Sides) -> Iterator[tuple[str, str]]:
-    """A unit that lacks either language gives an empty pair."""
+    """A unit that lacks either language is dropped."""
     bad = BadRecords(corpus)
     find = functools.lru_cache(maxsize=256)(sides.by_name)
     seen: set[str] = set()
@@ -38,12 +38,12 @@ def read_tmx(path: Path, corpus: Corpus, sides: Sides) -> Iterator[tuple[str, st
             unpaired += 1
             seen.update(languages if len(seen) < 100 else ())
             continue
-        yield from (("", "") for _ in range(unpaired))
+        yield from (DROPPED for _ in range(unpaired))
         yield one_line(texts[found[0]]), one_line(texts[found[1]])
         unpaired, has_pairs = 0, True
     if unpaired and not has_pairs:
         raise InputError(f"{path}: no unit has both sides: {sides.not_among(sorted(seen), 'languages')}")
-    yield from (("", "") for _ in range(unpaired))
+    yield from (DROPPED for _ in range(unpaired))
     bad.report()
 
 

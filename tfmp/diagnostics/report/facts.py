@@ -31,6 +31,8 @@ def progress(run: History) -> str:
         parts.append(f"{format_duration(seconds)} of training")
     if seconds := field("seconds_left")(last):
         parts.append(f"{format_duration(seconds)} to go")
+    if run.lines_a_point > 1:
+        parts.append(f"each point stands for {run.lines_a_point:,} log lines")
     return " · ".join(parts)
 
 
@@ -39,7 +41,7 @@ def environment(run: History) -> dict[str, str | None]:
     baseline_seconds = field("step_seconds")(baseline := recent.latest("baseline"))
     shared = "; the card may have been shared" if baseline.get("card_was_free") is False else ""
     peak = max(recent.values("train", field("peak_memory")), default=None)
-    logged = field("time")(run.events[-1]) if run.events else None
+    logged = max((time for event in run.events[-100:] if (time := field("time")(event))), default=None)
     return {
         "Device": _device(start),
         "Driver": _text(start.get("driver")),

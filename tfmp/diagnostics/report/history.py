@@ -2,17 +2,18 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tfmp.checkpoints.metrics_file import read_events
+from tfmp.checkpoints.metrics_file import stream_events
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.errors import InputError
 
 Event = dict[str, Any]
 Reading = Callable[[Event], float | None]
+_MOST_LOG_LINES = 10_000  # of a run; a chart is a few hundred pixels wide
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class History:
     name: str
     events: list[Event]
     config_text: str | None
+    lines_a_point: int = 1  # how many of a long run's log lines each `train` event stands for
 
     def of(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["event"] == kind]
@@ -51,11 +53,36 @@ def read_histories(folders: Sequence[Path]) -> list[History]:
 def _read(run: RunDirectory, name: str) -> History:
     try:
         config_text = run.config_file.read_text("utf-8", "replace") if run.config_file.exists() else None
-        return History(name, read_events(run.metrics_file), config_text)
+        lines = sum(event["event"] == "train" for event in stream_events(run.metrics_file))
+        group = max(1, math.ceil(lines / _MOST_LOG_LINES))
+        return History(name, list(_thinned(stream_events(run.metrics_file), group)), config_text, group)
     except OSError as error:
         raise InputError(
             f"Cannot read {error.filename}: {error.strerror}. Make it a file that you can read."
         ) from error
+
+
+def _thinned(events: Iterable[Event], group: int) -> Iterator[Event]:
+    """The last of every `group` log lines, which takes over the others' skipped steps and their highest peaks."""
+    waiting: list[Event] = []
+    for event in events:
+        if waiting and (len(waiting) == group or event["event"] == "start"):
+            yield _merged(waiting)
+            waiting = []
+        if event["event"] == "train":
+            waiting.append(event)
+        elif event["event"] != "checkpoint" or group == 1:
+            yield event
+    if waiting:
+        yield _merged(waiting)
+
+
+def _merged(events: list[Event]) -> Event:
+    merged = events[-1]
+    for name, combine in (("skipped_steps", sum), ("grad_norm", max), ("peak_memory", max)):
+        if values := [value for event in events if (value := field(name)(event)) is not None]:
+            merged[name] = combine(values)
+    return merged
 
 
 def field(name: str) -> Reading:

@@ -1,0 +1,118 @@
+"""What `prepare` knows, `train` says at every start; and what the system refuses gets a message."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.data.corpus_files import as_tsv, parallel_corpus, save
+from tests.support import FIXTURES, ROOT, events, tiny_arguments
+from tfmp.data import survey, token_cache
+from tfmp.data.demo import demo_pairs
+
+GREEK = [("one two", "\u03ad\u03bd\u03b1 \u03b4\u03cd\u03bf")] * 5
+
+
+def warnings_of(outcome):
+    return [line for line in outcome.err.splitlines() if line.startswith("warning")]
+
+
+def test_train_gives_prepare_s_warnings_at_every_start_without_working_them_out_again(cli, tmp_path, monkeypatch):
+    lengths = [2 + number * number % 17 for number in range(400)]
+    shifted = [("we " * a, "wir " * b) for a, b in zip(lengths, lengths[3:], strict=False)]
+    save(tmp_path / "a.tsv", as_tsv((*pair, "a licence") for pair in shifted))
+    save(tmp_path / "b.tsv", as_tsv(GREEK))
+    save(tmp_path / "val.tsv", as_tsv([*shifted[:2], ("a bad row",), *demo_pairs("test")[:2]]))
+    model = FIXTURES / "format_1" / "run" / "sentencepiece.model"
+    settings = (f"data.train=[{{path: {tmp_path}/a.tsv}}, {{path: {tmp_path}/b.tsv}}]", "data.max_length=64")
+    settings += (f"data.eval={{path: {tmp_path}/val.tsv, skip_bad_rows: true}}", f"data.sentencepiece_model={model}")
+    arguments = tiny_arguments(tmp_path / "run", *settings, "train.max_steps=1", "train.eval_metric=loss", "xla=false")
+    first = warnings_of(cli.ok("train", *arguments, "--with_eval"))
+    for phrase in ("has 3 columns", "are unknown", "look misaligned", "also occur in training", "1 bad row", "alters"):
+        assert any(phrase in warning for warning in first), phrase
+    assert [event["pairs"] for event in events(tmp_path / "run", "eval")] == [4]
+    monkeypatch.setattr(token_cache, "read_pairs", lambda *_: pytest.fail("read again"))
+    monkeypatch.setattr(survey, "find_misalignment", lambda *_: pytest.fail("measured again"))
+    assert warnings_of(cli.ok("train", *arguments)) == warnings_of(cli.ok("prepare", *arguments)) == first
+
+
+def test_fine_tuning_on_a_new_script_loses_no_text_and_says_what_it_costs(cli, trained_run, tmp_path):
+    save(tmp_path / "a.tsv", as_tsv(GREEK))
+    settings = (f"train.init_from={trained_run}", f"data.train=[{{path: {tmp_path}/a.tsv}}]")
+    outcome = cli.ok("prepare", *tiny_arguments(tmp_path / "run", *settings), "--json")
+    assert (json.loads(outcome.out)["unknown_rate"], "single bytes" in outcome.err) == (0, True)
+
+
+def test_a_run_that_began_with_data_version_1_keeps_its_rows(cli, tmp_path, monkeypatch):
+    corpus = parallel_corpus(tmp_path, [("a </s> b", "b a")])
+    words = save(tmp_path / "words", "a\nb\n")
+    settings = (f"data.train=[{{source: {corpus.source}, target: {corpus.target}}}]", "data.eval=null", "xla=false")
+    settings += (f"data.source_vocabulary={words}", f"data.target_vocabulary={words}")
+    with monkeypatch.context() as patch:
+        patch.setattr("tfmp.training.inputs.DATA_VERSION", 1)
+        assert "unknown" not in cli.ok("train", *tiny_arguments(tmp_path / "old", *settings)).err
+    assert "Nothing to do" in cli.ok("train", *tiny_arguments(tmp_path / "old", *settings)).err
+    assert "unknown" in cli.ok("prepare", *tiny_arguments(tmp_path / "new", *settings)).err
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *(f"data.{key}=1e12" for key in ("vocab_size", "max_length")),
+        *(f"model.{key}=1e12" for key in ("hidden_size", "ffn_size", "encoder_layers")),
+        *(f"train.{key}=1e15" for key in ("batch_tokens", "effective_batch_tokens")),
+        "decoding.beam_size=1e9",
+        "num_gpus=1e9",
+        "train.max_steps=1e400",
+    ],
+)
+def test_an_absurd_size_is_refused_by_its_key(cli, tmp_path, setting):
+    assert f"`{setting.partition('=')[0]}`" in cli.refused("prepare", *tiny_arguments(tmp_path, setting))
+
+
+def test_a_model_too_large_for_the_host_gets_a_message(cli, tmp_path):
+    settings = ("model.hidden_size=1e6", "model.ffn_size=1e7", "xla=false")
+    assert "memory" in cli.refused("train", *tiny_arguments(tmp_path, *settings))
+
+
+@pytest.mark.parametrize("where", ["--config={}", "--set=data.train=[{{path: {}/a.tsv}}]", "--model_dir={}/run"])
+def test_a_path_that_cannot_be_looked_at_is_named(cli, tmp_path, where):
+    """Too long a name fails where a folder without permission does, and for root too."""
+    path = tmp_path / ("x" * 300)
+    assert str(path) in cli.refused("train", *tiny_arguments(tmp_path / "run"), where.format(path))
+
+
+@pytest.mark.parametrize("module", ["tfmp.cli.translate", "tfmp.config"])
+def test_a_signal_at_start_up_exits_75_whatever_the_interrupted_import_raises(module):
+    script = f"""
+import os, sys
+class Interrupted:
+    def find_spec(self, name, *_):
+        if name == {module!r}:
+            try:
+                os.kill(os.getpid(), {signal.SIGTERM.value})
+                sum(range(10**5))
+            except KeyboardInterrupt:
+                raise ImportError("initialization failed")
+sys.meta_path.insert(0, Interrupted())
+sys.argv = ["tfmp", "prepare", "--config", "demo.yml"]
+from tfmp.cli.main import run
+run()
+"""
+    finished = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert (finished.returncode, "Traceback" in finished.stderr) == (75, False)
+
+
+def test_a_report_on_a_long_run_holds_few_points_and_every_skipped_step(tmp_path, monkeypatch):
+    from tfmp.diagnostics.report import history
+
+    monkeypatch.setattr(history, "_MOST_LOG_LINES", 100)
+    run = shutil.copytree(FIXTURES / "format_1" / "run", tmp_path / "run")
+    lines = ({"event": "train", "step": step, "skipped_steps": step % 2} for step in range(1, 1002))
+    save(run / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
+    (found,) = history.read_histories([run])
+    assert (len(found.events) <= 100, found.latest("train")["step"]) == (True, 1001)
+    assert sum(found.values("train", history.field("skipped_steps"))) == 501

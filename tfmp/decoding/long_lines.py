@@ -1,0 +1,31 @@
+"""Cuts a line that is longer than the model can take, at the places where that does the least harm."""
+
+import bisect
+import re
+
+from tfmp.data.tokenizer import Tokenizer
+
+_CLOSERS = "\"')\\]\u00bb\u201d\u2019\u300d\u300f\uff09"
+# A full stop ends no sentence after a short word with a capital, as in "Dr.", or after a short number.
+_SENTENCE_END = re.compile(
+    rf"(?:(?<!\b[A-Z\d])(?<!\b[A-Z\d][a-z\d])(?<!\bMrs)\.|[!?\u061f\u0964])[{_CLOSERS}]*\s+(?![a-z\s])"
+    rf"|[\u3002\uff01\uff1f]+[{_CLOSERS}]*\s*"
+)
+
+
+def split_line(line: str, tokenizer: Tokenizer, most_tokens: int) -> list[list[int]]:
+    """The ids of its sentences. One that is still too long is cut between words, or else between characters."""
+    ends = [match.end() for match in _SENTENCE_END.finditer(line)]
+    sentences = [line[start:stop] for start, stop in zip([0, *ends], [*ends, len(line)], strict=True)]
+    return [part for sentence in sentences for part in _even_parts(sentence.strip(), tokenizer, most_tokens)]
+
+
+def _even_parts(text: str, tokenizer: Tokenizer, most_tokens: int) -> list[list[int]]:
+    (ids,) = tokenizer.encode([text])
+    if len(ids) <= most_tokens or len(text) == 1:
+        return [ids] if ids else []
+    count = -(-len(ids) // most_tokens)
+    places = [space.start() for space in re.finditer(r"\s", text)] or range(1, len(text))
+    wanted = len(text) * (count // 2) // count
+    cut = places[min(bisect.bisect_left(places, wanted), len(places) - 1)]
+    return [part for half in (text[:cut], text[cut:]) for part in _even_parts(half.strip(), tokenizer, most_tokens)]
