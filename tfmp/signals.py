@@ -11,6 +11,10 @@ from tfmp.errors import StoppedError
 _was_interrupted = threading.Event()
 
 
+class _Interrupt(KeyboardInterrupt):
+    """If a plain one passes through `exec`, as in an import, Python later kills itself whatever the exit code."""
+
+
 def stop_signals() -> list[signal.Signals]:
     """A hang-up is not one where it is ignored, as under `nohup`."""
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
@@ -24,7 +28,7 @@ def interrupt_on_signals() -> None:
         is_repeated = _was_interrupted.is_set()
         _was_interrupted.set()
         if number == signal.SIGINT or not is_repeated:  # a scheduler's second one must not break the tidying up
-            raise KeyboardInterrupt
+            raise _Interrupt
 
     for number in stop_signals():
         signal.signal(number, interrupt)

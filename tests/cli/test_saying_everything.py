@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.data.corpus_files import as_tsv, parallel_corpus, save
-from tests.support import FIXTURES, ROOT, events, tiny_arguments
+from tests.support import FIXTURES, events, tiny_arguments
 from tfmp.data import survey, token_cache
 from tfmp.data.demo import demo_pairs
 
@@ -85,24 +85,26 @@ def test_a_path_that_cannot_be_looked_at_is_named(cli, tmp_path, where):
     assert str(path) in cli.refused("train", *tiny_arguments(tmp_path / "run"), where.format(path))
 
 
-@pytest.mark.parametrize("module", ["tfmp.cli.translate", "tfmp.config"])
-def test_a_signal_at_start_up_exits_75_whatever_the_interrupted_import_raises(module):
+@pytest.mark.parametrize(
+    ("module", "answer"), [("tfmp.cli.translate", "raise"), ("tfmp.config", "raise ImportError('it failed')")]
+)
+def test_a_signal_at_start_up_exits_75_whatever_the_interrupted_import_raises(tmp_path, module, answer):
     script = f"""
 import os, sys
 class Interrupted:
     def find_spec(self, name, *_):
         if name == {module!r}:
             try:
-                os.kill(os.getpid(), {signal.SIGTERM.value})
-                sum(range(10**5))
+                exec("os.kill(os.getpid(), {signal.SIGTERM.value}); sum(range(10**5))")
             except KeyboardInterrupt:
-                raise ImportError("initialization failed")
+                {answer}
 sys.meta_path.insert(0, Interrupted())
-sys.argv = ["tfmp", "prepare", "--config", "demo.yml"]
 from tfmp.cli.main import run
 run()
 """
-    finished = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    save(tmp_path / "launch.py", script)
+    command = [sys.executable, "-m", "launch", "prepare", "--config", "demo.yml"]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (finished.returncode, "Traceback" in finished.stderr) == (75, False)
 
 
