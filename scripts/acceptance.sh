@@ -13,12 +13,12 @@ trap 'rm -rf "$scratch"' EXIT
 tfmp train --config demo.yml --device cpu --model_dir "$scratch/demo" --with_eval
 python scripts/show_demo.py "$scratch/demo"
 tfmp report "$scratch/demo" --output "$scratch/report.html"
-python scripts/check_report.py "$scratch/report.html"
-python scripts/time_input.py
-python scripts/check_kills.py
-scripts/check_wheel.sh
-scripts/check_installs.sh
-scripts/check_container_install.sh tensorflow
+python tests/acceptance/check_report.py "$scratch/report.html"
+python benchmarks/time_input.py
+python tests/acceptance/check_kills.py
+tests/acceptance/check_wheel.sh
+tests/acceptance/check_installs.sh
+tests/acceptance/check_container_install.sh tensorflow
 if [ ${#texts[@]} -gt 0 ]; then
-  python scripts/check_large_corpus.py "${texts[@]}"
+  python tests/acceptance/check_large_corpus.py "${texts[@]}"
 fi

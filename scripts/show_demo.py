@@ -3,8 +3,8 @@
 
 import sys
 
+from tfmp.api.translator import Translator
 from tfmp.data.demo import demo_pairs
-from tfmp.decoding.translator import Translator
 
 SHOWN = 5
 NEEDED_SHARE = 0.8

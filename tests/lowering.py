@@ -16,7 +16,7 @@ from tfmp.data.tokenizer import Vocabulary
 from tfmp.engines import Runtime, open_engine
 from tfmp.files import cache_root
 from tfmp.hardware.cards import Card, Survey
-from tfmp.training.kernel_choice import choose_kernels
+from tfmp.training.step.kernel_choice import choose_kernels
 
 # For one layer on each side.
 LAUNCHES = {"attention_forward": 3, "attention_backward": 3, "add_norm_forward": 7, "add_norm_backward": 7}
@@ -29,7 +29,7 @@ def lowered(backend, precision, capability):
     survey = Survey([Card(0, "", "", capability)], driver_cuda="13.0")
     kernels = choose_kernels(config, Runtime(backend, "gpu", 1, precision, True, True), survey)
     engine = open_engine(Runtime(backend, "cpu", 1, precision, True, True))
-    from tfmp.training.step import TrainingStep
+    from tfmp.training.step.program import TrainingStep
 
     step = TrainingStep(engine, config, Vocabulary(1024, 1024, 1), kernels)
     rows = empty_rows(2 * 16, config.data.max_length)

@@ -5,9 +5,9 @@ import numpy as np
 from tests.support import tiny_config
 from tfmp.data.rows import Plane, dropout_keys, rows_from_pairs
 from tfmp.data.tokenizer import Vocabulary
-from tfmp.training.kernel_choice import KernelChoice
-from tfmp.training.step import TrainingStep
-from tfmp.training.update import StepMetrics
+from tfmp.training.step.kernel_choice import KernelChoice
+from tfmp.training.step.program import TrainingStep
+from tfmp.training.step.update import StepMetrics
 
 VOCABULARY = Vocabulary(101, 101, start_id=1)
 WIDTH = 16

@@ -6,13 +6,13 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Check": "tfmp.diagnostics.verdict",
-    "CheckReport": "tfmp.diagnostics.verdict",
+    "Check": "tfmp.checks.verdict",
+    "CheckReport": "tfmp.checks.verdict",
     "TfmpError": "tfmp.errors",
-    "ThroughputLogger": "tfmp.diagnostics.callback",
+    "ThroughputLogger": "tfmp.benchmarks.callback",
     "Translation": "tfmp.decoding.translation",
-    "Translator": "tfmp.decoding.translator",
-    "check_step": "tfmp.diagnostics.own_step",
+    "Translator": "tfmp.api.translator",
+    "check_step": "tfmp.api.own_step",
 }
 
 __all__ = [

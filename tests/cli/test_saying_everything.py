@@ -109,7 +109,7 @@ run()
 
 
 def test_a_report_on_a_long_run_holds_few_points_and_every_skipped_step(tmp_path, monkeypatch):
-    from tfmp.diagnostics.report import history
+    from tfmp.report import history
 
     monkeypatch.setattr(history, "_MOST_LOG_LINES", 100)
     run = shutil.copytree(FIXTURES / "format_1" / "run", tmp_path / "run")

@@ -6,7 +6,7 @@ from tests.steps import VOCABULARY, first_gradient, flat, make_step, relative_er
 from tests.support import tiny_config
 from tfmp.engines import buckets
 from tfmp.kernels.reference.kernels import ReferenceKernels
-from tfmp.training.step import TrainingProgram
+from tfmp.training.step.program import TrainingProgram
 
 pytestmark = pytest.mark.engine
 HALVED = "train.reduce_in_16_bits=true"

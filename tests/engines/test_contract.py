@@ -10,7 +10,7 @@ from tfmp.data.rows import Plane
 from tfmp.engines.base import WORKING_COPIES
 from tfmp.errors import OutOfMemoryError
 from tfmp.kernels.reference.kernels import ReferenceKernels
-from tfmp.training.step import TrainingProgram
+from tfmp.training.step.program import TrainingProgram
 
 pytestmark = pytest.mark.engine
 CLIPPED = "optimizer.clip_norm=0.01"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tfmp.config import load_config
-from tfmp.training.schedule import learning_rate
+from tfmp.training.step.schedule import learning_rate
 
 pytestmark = pytest.mark.usefixtures("originals")
 PLAIN = """\

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import events
 from tfmp.checkpoints.run_directory import RunDirectory
-from tfmp.importers import opennmt
-from tfmp.importers.their_checkpoint import read_their_checkpoint
+from tfmp.importers.opennmt import importing as opennmt
+from tfmp.importers.opennmt.their_checkpoint import read_their_checkpoint
 
 pytestmark = pytest.mark.usefixtures("originals")
 DEFINITION = Path("untied/model_description.py")

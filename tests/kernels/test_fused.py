@@ -9,12 +9,12 @@ pytest.importorskip("triton")
 from tests.kernels import triton_interpreter
 from tests.steps import VOCABULARY, first_gradient, make_step, relative_error, run_step, some_rows, stage
 from tests.support import tiny_config
-from tfmp.diagnostics import kernel_cases
+from tfmp.checks import kernel_cases
 from tfmp.kernels.fused import FusedKernels
 from tfmp.kernels.interface import NORM_POWER, DenseWeights, Dropout, NormWeights, OutputWeights, Ranges, Visibility
 from tfmp.kernels.reference.kernels import ReferenceKernels
 from tfmp.models.model import POLICIES
-from tfmp.training.step import TrainingProgram
+from tfmp.training.step.program import TrainingProgram
 
 pytestmark = pytest.mark.engine
 DROPOUT = Dropout(0.2, np.array([5, -9], np.int32), "site")

@@ -1,7 +1,7 @@
 import pytest
 
-from tfmp.training.advice import symptoms
-from tfmp.training.reporter import describe_speedup
+from tfmp.training.metrics.advice import symptoms
+from tfmp.training.metrics.reporter import describe_speedup
 
 GPU = {"index": 0, "utilization": 0.99, "utilization_min": 0.97, "other_processes": 0}
 HEALTHY = {"step": 200, "steps": 100, "skipped_steps": 1, "input_wait": 0.0, "speedup_vs_fp32": 8.0, "gpus": [GPU]}

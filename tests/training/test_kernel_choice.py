@@ -3,14 +3,15 @@ from dataclasses import replace
 
 import pytest
 
-from tests.diagnostics.made_up import survey_of
+from tests.benchmarks.made_up import survey_of
 from tests.support import LSTM, tiny_config
-from tfmp.diagnostics import kernel_cases, side_by_side
-from tfmp.diagnostics.kernel_comparison import verified_kernels
-from tfmp.diagnostics.side_by_side import SideBySide
+from tfmp.checks import kernel_cases
+from tfmp.checks.kernel_comparison import verified_kernels
 from tfmp.engines import Runtime
 from tfmp.errors import CrashError, InputError
-from tfmp.training.kernel_choice import choose_kernels
+from tfmp.processes import side_by_side
+from tfmp.processes.side_by_side import SideBySide
+from tfmp.training.step.kernel_choice import choose_kernels
 
 BF16 = Runtime("tensorflow", "gpu", precision="bf16", xla=True)
 FP8 = BF16.with_precision("fp8")

@@ -10,7 +10,8 @@ from tests.support import events, tiny_arguments
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.data.stream import RowStream
 from tfmp.errors import OutOfMemoryError
-from tfmp.training import session, step
+from tfmp.training import session
+from tfmp.training.step import program as step
 from tfmp.training.validation import Validator
 
 pytestmark = pytest.mark.engine

@@ -118,6 +118,8 @@ def test_a_signal_in_an_evaluation_saves_before_its_end_and_the_restart_evaluate
         patch.setattr(Validator, "evaluate", signalled)
         assert f"Saved step {step}." in cli.refused("train", *arguments, "--with_eval", "--nobaseline", code=75)
     assert calls[-1][-1] == step
+    with run.metrics_file.open("a") as metrics:  # as a restart leaves it that evaluates, and is killed before it saves
+        metrics.write(f'{{"event": "eval", "step": {step}}}\n')
     train(cli, tmp_path, 7)
     whole, resumed = RunDirectory(first_seven).newest_intact(), run.newest_intact()
     assert np.array_equal(flat(whole.state["weights"]), flat(resumed.state["weights"]))

@@ -4,9 +4,9 @@ import pytest
 from keras import ops
 
 from tfmp.config import OptimizerConfig
-from tfmp.training.loss_scale import INITIAL, LARGEST, SMALLEST, Backoff, LogMax, StaticScale
-from tfmp.training.schedule import learning_rate
-from tfmp.training.update import complete_state, update
+from tfmp.training.step.loss_scale import INITIAL, LARGEST, SMALLEST, Backoff, LogMax, StaticScale
+from tfmp.training.step.schedule import learning_rate
+from tfmp.training.step.update import complete_state, update
 
 pytestmark = pytest.mark.engine
 

@@ -27,10 +27,12 @@ def stream_events(path: Path) -> Iterator[dict[str, Any]]:
                 yield event
 
 
-def forget_after(path: Path, step: int) -> None:
-    """Drops the events of steps that a resume will run again."""
+def forget_after(path: Path, step: int, is_evaluation_due: bool = False) -> None:
+    """Drops the events of what a resume will do again: the later steps, and perhaps this step's evaluation."""
+    redone = (step, "eval") if is_evaluation_due else None
+    events = (e for e in stream_events(path) if e["step"] <= step and (e["step"], e["event"]) != redone)
     with reporting_write_errors(path), replacing(path) as partial, partial.open("w", encoding="utf-8") as kept:
-        kept.writelines(_line(event) for event in stream_events(path) if event["step"] <= step)
+        kept.writelines(map(_line, events))
 
 
 def append_event(path: Path, event: Mapping[str, Any]) -> None:

@@ -61,13 +61,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     config = config_from(options)
 
-    from tfmp.diagnostics.benchmark import arms_of, recommend, run_benchmark, tuned_alike
-    from tfmp.diagnostics.side_by_side import SideBySide
-    from tfmp.diagnostics.workload import workload_without_downloads
+    from tfmp.benchmarks.precisions import arms_of, recommend, run_benchmark, tuned_alike
+    from tfmp.benchmarks.workload import workload_without_downloads
     from tfmp.engines.choosing import choose_runtime, visible_capabilities
     from tfmp.engines.runtime import ENGINE_NAMES
     from tfmp.hardware.cards import survey_cards
     from tfmp.hardware.peaks import accelerated_precisions
+    from tfmp.processes.side_by_side import SideBySide
 
     survey = survey_cards()
     capabilities = [] if config.device == "cpu" else visible_capabilities(survey)

@@ -24,12 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     config = config_from(options)
 
-    from tfmp.diagnostics.checking import machine_checks, step_checks
-    from tfmp.diagnostics.side_by_side import SideBySide
-    from tfmp.diagnostics.verdict import Check, CheckReport
-    from tfmp.diagnostics.workload import workload_without_downloads
+    from tfmp.api.check import machine_checks, step_checks
+    from tfmp.benchmarks.workload import workload_without_downloads
+    from tfmp.checks.verdict import Check, CheckReport
     from tfmp.engines.choosing import choose_runtime
     from tfmp.hardware.cards import survey_cards
+    from tfmp.processes.side_by_side import SideBySide
 
     survey = survey_cards()
     if config.device == "auto":

@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> None:
 
     trained = open_trained(options.model_dir, options.checkpoint, options.raw_weights)
     open_engine(Runtime(choose_backend(options.backend)))
-    from tfmp.decoding.export import export  # imports Keras, so after the engine
+    from tfmp.export.folder import export  # imports Keras, so after the engine
 
     export(trained, options.format, options.output_dir, options.quantization)
     log.info(f"Exported {trained.description}")

@@ -86,9 +86,11 @@ def given_flags(options: argparse.Namespace, names: tuple[str, ...] = _CONFIG_FL
 
 def config_from(options: argparse.Namespace) -> "Config":
     from tfmp.config import load_config
+
+    config = load_config(options.config or [], options.set, given_flags(options))
     from tfmp.training.inputs import with_inherited_settings
 
-    return with_inherited_settings(load_config(options.config or [], options.set, given_flags(options)))
+    return with_inherited_settings(config)
 
 
 def require_model_dir(config: "Config") -> Path:

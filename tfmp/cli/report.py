@@ -15,9 +15,9 @@ def run(options: argparse.Namespace) -> None:
     if options.output.suffix.lower() not in (".html", ".htm"):  # so a slip cannot overwrite a run's own file
         raise InputError(f"--output {options.output} is not an HTML file. Give a name that ends in .html.")
 
-    from tfmp.diagnostics.report.history import read_histories
-    from tfmp.diagnostics.report.page import render
     from tfmp.files import write_atomically
+    from tfmp.report.history import read_histories
+    from tfmp.report.page import render
 
     write_atomically(options.output, render(read_histories(options.runs)))
     print(options.output)

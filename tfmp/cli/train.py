@@ -77,13 +77,13 @@ def _membership(options: argparse.Namespace) -> Membership | None:
 
 
 def _train(options: argparse.Namespace, config: "Config", team: Team) -> None:
+    from tfmp.api.startup import Startup
     from tfmp.checkpoints.averaging import refresh_average
     from tfmp.checkpoints.run_directory import RunDirectory
     from tfmp.data.identity import is_present
-    from tfmp.diagnostics.side_by_side import SideBySide
-    from tfmp.diagnostics.startup import Startup
     from tfmp.engines.choosing import choose_runtime
     from tfmp.hardware.cards import survey_cards
+    from tfmp.processes.side_by_side import SideBySide
     from tfmp.training.agreement import require_same_settings, require_same_start
     from tfmp.training.plan import plan_run
 

@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
 
+from tfmp.api.output_file import opened_output, refuse_writing_over
 from tfmp.cli.inference import add_model_flags, add_search_flags, load_model, search_settings
 from tfmp.cli.options import Once, positive
-from tfmp.cli.output_file import opened_output, refuse_writing_over
 from tfmp.errors import InputError
 from tfmp.logs import format_duration, log
 

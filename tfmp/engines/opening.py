@@ -1,5 +1,6 @@
 """Chooses the Keras backend and loads its framework, quietly."""
 
+import functools
 import importlib.util
 import logging
 import os
@@ -7,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from importlib import metadata
 
 from tfmp.engines.base import Engine
 from tfmp.engines.runtime import ENGINE_NAMES, Runtime
@@ -14,6 +16,7 @@ from tfmp.errors import HardwareError, InputError
 from tfmp.logs import log, stderr_diverted_to
 
 _MODULES = {"tensorflow": ["tensorflow"], "jax": ["jax", "jaxlib"]}  # NGC's TensorFlow image has jax alone
+_PACKAGE_PREFIXES = ("keras", "tensorflow", "jax", "triton", "nvidia-cublas", "nvidia-cudnn", "nvidia-nccl")
 
 
 def choose_backend(wanted: str | None) -> str:
@@ -84,3 +87,10 @@ def _native_output_hidden() -> Iterator[None]:
             raise HardwareError(" ".join([str(error), *clues[-2:]])[:900]) from error
     for name in ("tensorflow", "absl", "jax"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+@functools.cache
+def package_versions() -> list[str]:
+    """Of all that a compiled step depends on, without loading any of it."""
+    installed = {f"{package.name}=={package.version}".lower() for package in metadata.distributions()}
+    return sorted(entry for entry in installed if entry.startswith(_PACKAGE_PREFIXES))

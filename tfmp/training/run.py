@@ -15,11 +15,11 @@ from tfmp.hardware.peaks import total_peak_flops
 from tfmp.logs import format_duration, format_gib, log
 from tfmp.signals import stop_requests
 from tfmp.training.loop import run_loop
+from tfmp.training.metrics.summary import describe_step
+from tfmp.training.metrics.throughput import Yardsticks
 from tfmp.training.plan import Plan
 from tfmp.training.session import Session
-from tfmp.training.step import TrainingStep, memory_remedy
-from tfmp.training.summary import describe_step
-from tfmp.training.throughput import Yardsticks
+from tfmp.training.step.program import TrainingStep, memory_remedy
 
 
 @dataclass(frozen=True)

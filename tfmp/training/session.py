@@ -15,12 +15,12 @@ from tfmp.engines.base import Tensor
 from tfmp.errors import DivergedError, StoppedError
 from tfmp.hardware.monitor import GpuMonitor, tokens_per_joule
 from tfmp.logs import format_duration, log, waiting_for
+from tfmp.training.metrics.reporter import Reporter, SilentReporter
+from tfmp.training.metrics.throughput import Clock, Window, Yardsticks, sparing_garbage_collection
 from tfmp.training.plan import Plan
-from tfmp.training.reporter import Reporter, SilentReporter
-from tfmp.training.schedule import learning_rate
-from tfmp.training.step import StagedBatch, TrainingStep
-from tfmp.training.throughput import Clock, Window, Yardsticks, sparing_garbage_collection
-from tfmp.training.update import StepMetrics
+from tfmp.training.step.program import StagedBatch, TrainingStep
+from tfmp.training.step.schedule import learning_rate
+from tfmp.training.step.update import StepMetrics
 from tfmp.training.validation import Validator, judge
 
 MOST_SKIPS_IN_A_ROW = 32  # enough for a dynamic scale to fall from its largest value to its smallest
@@ -49,7 +49,7 @@ class Session:
             self.validator = Validator(self.config, plan.eval_pairs, plan.tokenizers, training_step, shape.batch_tokens)
         self._engine = training_step.engine
         self.reporter = (
-            Reporter(plan.run, self.step, self._engine.runtime.device) if team.is_chief else SilentReporter()
+            Reporter(plan.run, self.progress, self._engine.runtime.device) if team.is_chief else SilentReporter()
         )
         self._plan, self._training_step, self._shape = plan, training_step, shape
         self._yardsticks, self._monitor = yardsticks, monitor

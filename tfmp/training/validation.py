@@ -13,7 +13,7 @@ from tfmp.decoding.evaluation import EvaluationSet
 from tfmp.decoding.metrics import TextMetrics
 from tfmp.decoding.scorer import Scorer
 from tfmp.errors import InputError
-from tfmp.training.step import TrainingStep
+from tfmp.training.step.program import TrainingStep
 
 _MOST_SCORING_SLOTS = 4096
 

@@ -1,0 +1,46 @@
+"""A real run on the CPU, whose start takes it for a roomy card with made-up timings."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from tests.benchmarks.made_up import GIB, GPU, measurement, survey_of
+from tests.support import events, tiny_arguments
+from tfmp.api import startup
+from tfmp.processes import side_by_side
+from tfmp.training.step.kernel_choice import KernelChoice
+from tfmp.training.step.program import TrainingStep
+
+
+@pytest.mark.engine
+def test_the_step_is_prepared_while_the_others_work_and_takes_autotune_s_choice(cli, tmp_path, monkeypatch):
+    prepared, is_prepared = [], threading.Event()
+    start, prepare = side_by_side.SideBySide.__init__, TrainingStep.prepare
+
+    def note_prepared(self, shape):
+        prepare(self, shape)
+        prepared.append(shape.batch_tokens)
+        is_prepared.set()
+
+    def measure(_, work, *__, **___):
+        assert is_prepared.wait(120)
+        return measurement(work, 1 + abs(work.shape.batch_tokens - 256))
+
+    roomy = survey_of("H100", (9, 0), memory=79 * GIB)
+    monkeypatch.setattr(side_by_side.SideBySide, "__init__", lambda self, *_: start(self, GPU, roomy))
+    monkeypatch.setattr(side_by_side, "run_in_child", measure)
+    monkeypatch.setattr(TrainingStep, "prepare", note_prepared)
+    monkeypatch.setenv("TFMP_CACHE_DIR", str(tmp_path / "cache"))
+    settings = ("train.batch_tokens=auto", "train.effective_batch_tokens=512")
+    cli.ok("train", *tiny_arguments(tmp_path / "run", *settings), "--mixed_precision")
+    (began,), (baseline,) = (events(tmp_path / "run", kind) for kind in ("start", "baseline"))
+    assert prepared == [512]
+    assert (began["batch"]["rows"], began["batch"]["micro_batches"]) == (8, 2)
+    assert baseline["step_seconds"] == 257
+
+
+def test_workers_fuse_only_what_all_of_them_can():
+    team = SimpleNamespace(gather=lambda own: [own, {"norm": "it is wrong"}])
+    agreed = startup._fused_on_every_worker(KernelChoice(("attention", "norm")), team)
+    assert (agreed.fused, agreed.reasons) == (("attention",), {"norm": "on worker 1 it is wrong"})

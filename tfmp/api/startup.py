@@ -1,0 +1,129 @@
+"""All that comes before a run's first step. The parts compile side by side, and each is timed alone."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+from tfmp.api import check as checking
+from tfmp.benchmarks.autotune import Tuning
+from tfmp.benchmarks.baseline import Baseline
+from tfmp.benchmarks.memory import predicted_peak, state_bytes
+from tfmp.benchmarks.workload import Workload
+from tfmp.checks.kernel_comparison import verified_kernels
+from tfmp.checks.verdict import CheckReport
+from tfmp.cluster.team import Team
+from tfmp.config import Config
+from tfmp.data.stream import BatchShape
+from tfmp.engines import Runtime, open_engine
+from tfmp.engines.opening import load_framework
+from tfmp.engines.remedies import explaining_no_gpu
+from tfmp.engines.runtime import Peers
+from tfmp.errors import HardwareError, TfmpError
+from tfmp.logs import log, waiting_for
+from tfmp.processes.background import in_background
+from tfmp.processes.side_by_side import SideBySide
+from tfmp.training.plan import Plan
+from tfmp.training.step.kernel_choice import KernelChoice, choose_kernels
+
+if TYPE_CHECKING:
+    from tfmp.training.step.program import TrainingStep
+
+
+class Startup:
+    """Making one starts the GPU check and the kernels' comparison, which need no data."""
+
+    def __init__(self, config: Config, runtime: Runtime, processes: SideBySide, team: Team, checks: bool) -> None:
+        self._runtime, self._processes, self._team = runtime, processes, team
+        choose_kernels(config, runtime, processes.survey)  # refuses settings that cannot work, before any waiting
+        self._report = None
+        if checks and runtime.device == "gpu":
+            log.info("Checking the GPU (--nocheck skips this)")
+            self._report = in_background(lambda: CheckReport(checking.quick_checks(runtime, processes)))
+        self._kernels = in_background(lambda: verified_kernels(config, runtime, processes))
+        self.passed_checks: Callable[[], list[dict[str, Any]]] = functools.cache(self._wait_for_checks)
+
+    def build_step(self, plan: Plan, wants_baseline: bool) -> tuple["TrainingStep", BatchShape, dict[str, Any] | None]:
+        """The step on the devices, the shape of an update over all workers, and the fp32 baseline."""
+        runtime, processes, team = self._runtime, self._processes, self._team
+        workload = Workload.of(plan.config, runtime, plan.tokenizers.vocabulary, plan.cache_folder, team.size)
+        with self._blaming_a_failed_check():
+            baseline = self._start_baseline(workload) if wants_baseline else None
+            with suppress(Exception):  # a framework that does not load is explained where it is opened
+                load_framework(runtime.backend)
+            workload = replace(workload, kernels=_fused_on_every_worker(self._kernels.result(), team))
+            tuning = Tuning(workload, processes, plan.run.path / "autotune.json") if team.is_chief else None
+            step = self._step_beside_others(plan, tuning.likeliest) if tuning and team.size == 1 else None
+        self.passed_checks()
+        workload = tuning.result() if tuning else workload
+        shape = BatchShape(**team.from_chief(asdict(workload.shape)) | {"replicas": runtime.replicas * team.size})
+        measured = baseline.result(workload.shape) if baseline else None
+        processes.close()  # a trial that autotune did not need may still hold memory
+        if step is None:
+            if team.size > 1:
+                patience = plan.config.train.worker_timeout + 60  # so that the supervisor is the one to explain a loss
+                runtime = replace(runtime, peers=Peers(team.free_addresses(), team.index, patience))
+            step = _load_step(plan, replace(workload, runtime=runtime))
+        return step, shape, measured
+
+    def _start_baseline(self, workload: Workload) -> Baseline | None:
+        if self._runtime.precision == "fp32":
+            return None
+        if self._team.size > 1:
+            log.info("Baseline:  none, as fp32 is timed on one machine only; `tfmp benchmark` gives the speed-up there")
+            return None
+        return Baseline(workload, self._processes)
+
+    def _step_beside_others(self, plan: Plan, likeliest: Workload) -> "TrainingStep | None":
+        """Loads and traces the step while the others work, where the card has room for that."""
+        processes = self._processes
+        seat = processes.seat_for_caller(state_bytes(likeliest), predicted_peak(likeliest))
+        if seat is None:
+            return None
+        with seat.compiling():
+            step = _load_step(plan, replace(likeliest, runtime=replace(seat.limit(self._runtime), shares_card=True)))
+            with waiting_for("the training step to compile"):
+                step.prepare(likeliest.shape)
+        return step
+
+    @contextmanager
+    def _blaming_a_failed_check(self) -> Iterator[None]:
+        """Where the GPU does not work everything fails, and the check explains it best."""
+        try:
+            yield
+        except TfmpError:
+            self.passed_checks()
+            raise
+
+    def _wait_for_checks(self) -> list[dict[str, Any]]:
+        if self._report is None:
+            return []
+        report = self._report.result()
+        if not report.ok:
+            failed = CheckReport([check for check in report.checks if check.status == "fail"])
+            raise HardwareError(f"The GPU check failed (--nocheck skips it).\n{failed}")
+        for check in report.checks:
+            if check.status == "warn":
+                log.warning(f"{check.name}: {check.detail}. {check.remedy}")
+        log.info(f"Checked:   {', '.join(check.name for check in report.checks if check.status == 'pass')}")
+        return report.to_dict()["checks"]
+
+
+def _fused_on_every_worker(own: KernelChoice, team: Team) -> KernelChoice:
+    """So that all run one program, and the chief's log is true of them all."""
+    for worker, reasons in enumerate(team.gather(dict(own.reasons))):
+        own = own.without({operation: f"on worker {worker} {reason}" for operation, reason in reasons.items()})
+    return own
+
+
+def _load_step(plan: Plan, workload: Workload) -> "TrainingStep":
+    with waiting_for("the model to load"):
+        with explaining_no_gpu(workload.runtime):
+            engine = open_engine(workload.runtime)
+        from tfmp.training.step.program import TrainingStep, memory_remedy  # imports Keras, so after the engine
+
+        with engine.explaining_memory_errors(memory_remedy(workload.shape)):
+            step = TrainingStep(engine, plan.config, workload.vocabulary, workload.kernels, plan.stored)
+    plan.stored = None  # the devices hold it now
+    return step

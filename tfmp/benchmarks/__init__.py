@@ -1,0 +1,1 @@
+"""Times a step: the fp32 baseline, autotune, precisions and scaling."""

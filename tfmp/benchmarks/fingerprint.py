@@ -1,0 +1,41 @@
+"""Everything that a step's time and memory depend on, as a key for remembering them."""
+
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tfmp
+from tfmp.benchmarks.workload import Workload
+from tfmp.checks.judge_environment import SPEED_VARIABLES
+from tfmp.engines.opening import package_versions
+from tfmp.files import digest_of
+from tfmp.hardware.cards import Survey
+
+
+def step_fingerprint(workload: Workload, survey: Survey) -> str:
+    config, runtime = workload.config, workload.runtime
+    hardware: Any = _processor()
+    if runtime.device == "gpu":
+        hardware = [survey.driver, [(card.name, card.memory) for card in survey.cards[: runtime.replicas]]]
+    optimizer = config.optimizer
+    return digest_of(
+        {
+            "model": config.model.model_dump(),
+            "update": [bool(optimizer.ema_decay), bool(optimizer.clip_norm), bool(optimizer.weight_decay)],
+            "loss": [config.train.label_smoothing, workload.kernels.fused, config.train.recompute],
+            "sum": config.train.reduce_in_16_bits,
+            "step": [workload.vocabulary, workload.shape.__dict__, runtime],
+            "hardware": hardware,
+            "variables": {name: os.environ.get(name) for name in SPEED_VARIABLES},
+            "versions": [tfmp.__version__, package_versions()],
+        }
+    )
+
+
+def _processor() -> list[Any]:
+    model = platform.processor()
+    with suppress(OSError, StopIteration):
+        model = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line)
+    return [model, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()]

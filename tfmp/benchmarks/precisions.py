@@ -1,0 +1,172 @@
+"""Times each precision and GPU count in its own process, on the same batches, and recommends one."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tfmp.benchmarks.autotune import Tuning
+from tfmp.benchmarks.measuring import Measurement, Request, measure_fitting
+from tfmp.benchmarks.workload import Workload
+from tfmp.checks.kernel_comparison import verified_kernels
+from tfmp.errors import InputError
+from tfmp.hardware.peaks import total_peak_flops
+from tfmp.logs import log
+from tfmp.processes.background import in_background
+from tfmp.processes.side_by_side import SideBySide
+
+_FEWEST_STEPS, _WINDOW_SECONDS = 10, 2.0
+_TUNING_ORDER = ("bf16", "fp16", "fp8", "tf32", "fp32")
+_WORTH_IT = 1.05
+_LOSS_TOLERANCE = 0.02
+_POOR_SCALING = 0.8
+
+
+@dataclass(frozen=True)
+class Result:
+    precision: str
+    num_gpus: int
+    tf32: bool
+    policy: str
+    kernels: str
+    batch_tokens: int
+    global_batch_tokens: int
+    window_steps: int
+    steps_per_s: float
+    tokens_per_s: float
+    spread: float  # of the windows: slowest less fastest, over the median
+    speedup_vs_fp32: float | None  # against fp32 on as many GPUs
+    mfu: float | None
+    tensor_activity: float | None
+    peak_memory: int | None
+    compile_seconds: float
+    loss: float | None
+    loss_vs_fp32: float | None
+    scaling_efficiency: float | None
+    all_reduce_share: float | None
+    card_was_free: bool
+
+
+def arms_of(
+    workload: Workload, precisions: Sequence[str], processes: SideBySide, are_asked_for: bool
+) -> list[Workload]:
+    """The workload in each precision, with its kernels. fp8 that cannot run is left out, unless it was asked for."""
+    arms = [workload.with_precision(precision) for precision in precisions]
+    choices = [in_background(functools.partial(verified_kernels, arm.config, arm.runtime, processes)) for arm in arms]
+    ready = []
+    for arm, choice in zip(arms, choices, strict=True):
+        try:
+            ready.append(replace(arm, kernels=choice.result()))
+        except InputError as error:
+            if are_asked_for or arm.runtime.precision != "fp8":
+                raise
+            log.info(f"Leaving out fp8: {error}")
+    return ready
+
+
+def tuned_alike(arms: Sequence[Workload], processes: SideBySide) -> list[Workload]:
+    """With `batch_tokens: auto`, all take the batch of the precision that --mixed_precision would pick."""
+    by_precision = {arm.runtime.precision: arm for arm in arms}
+    leader = next(by_precision[name] for name in _TUNING_ORDER if name in by_precision)
+    shape = Tuning(leader, processes).result().shape
+    return [replace(arm, shape=shape) for arm in arms]
+
+
+def run_benchmark(
+    arms: Sequence[Workload], scaling: bool, steps: int | None, repeats: int, processes: SideBySide
+) -> list[Result]:
+    """With `scaling`, each GPU keeps its batch, so the global batch grows with their number."""
+    most = arms[0].runtime.replicas
+    counts = sorted({2**power for power in range(most.bit_length())} | {most}) if scaling else [most]
+    sized = [
+        replace(arm, runtime=replace(arm.runtime, replicas=count), shape=replace(arm.shape, replicas=count))
+        for count in counts
+        for arm in arms
+    ]
+
+    def measured(arm: Workload, request: Request) -> Measurement:
+        measurement = measure_fitting(arm, request, processes)
+        log.info(f"Timed {arm.runtime.precision} on {arm.runtime.replicas} {arm.runtime.device.upper()}(s)")
+        return measurement
+
+    # Every arm gets the same batches, so without a number of steps the first arm finds one.
+    first = [] if steps else [measured(sized.pop(0), Request(_FEWEST_STEPS, repeats, _WINDOW_SECONDS))]
+    request = Request(steps or first[0].window_steps, repeats)
+    others = [in_background(functools.partial(measured, arm, request)) for arm in sized]
+    return compare([*first, *(other.result() for other in others)])
+
+
+def compare(measurements: Sequence[Measurement]) -> list[Result]:
+    by_arm = {(each.precision, each.shape.replicas): each for each in measurements}
+    return [
+        _result(each, by_arm.get(("fp32", count)), by_arm.get((precision, 1)))
+        for (precision, count), each in by_arm.items()
+    ]
+
+
+def _result(measured: Measurement, fp32: Measurement | None, single: Measurement | None) -> Result:
+    seconds, count = measured.median_seconds, measured.shape.replicas
+    peak = total_peak_flops([gpu.name for gpu in measured.framework.gpus], measured.precision)
+    loss = measured.loss if math.isfinite(measured.loss) else None
+    return Result(
+        precision=measured.precision,
+        num_gpus=count,
+        tf32=measured.tf32,
+        policy=measured.policy,
+        kernels=measured.kernels,
+        batch_tokens=measured.shape.batch_tokens,
+        global_batch_tokens=measured.shape.total_tokens,
+        window_steps=measured.window_steps,
+        steps_per_s=1 / seconds,
+        tokens_per_s=measured.tokens_per_s,
+        spread=(max(measured.step_seconds) - min(measured.step_seconds)) / seconds,
+        speedup_vs_fp32=measured.tokens_per_s / fp32.tokens_per_s if fp32 else None,
+        mfu=measured.flops_a_step / seconds / peak if peak else None,
+        tensor_activity=measured.gpus[0].tensor_activity if measured.gpus else None,
+        peak_memory=measured.peak_memory,
+        compile_seconds=measured.compile_seconds,
+        loss=loss,
+        loss_vs_fp32=loss - fp32.loss if fp32 and loss is not None and math.isfinite(fp32.loss) else None,
+        scaling_efficiency=measured.tokens_per_s / (count * single.tokens_per_s) if single else None,
+        all_reduce_share=measured.all_reduce_seconds / seconds if measured.all_reduce_seconds else None,
+        card_was_free=measured.was_alone,
+    )
+
+
+def recommend(results: Sequence[Result], learning_rate: float) -> str:
+    most = max(result.num_gpus for result in results)
+    arms = [result for result in results if result.num_gpus == most]
+    sound = [arm for arm in arms if arm.loss is not None and abs(arm.loss_vs_fp32 or 0) <= _LOSS_TOLERANCE * arm.loss]
+    sentences = [f"Avoid {arm.precision}: its loss departs from fp32's." for arm in arms if arm not in sound]
+    if not sound:
+        return " ".join(sentences)
+    best = max(sound, key=lambda arm: arm.tokens_per_s)
+    bf16 = next((arm for arm in sound if arm.precision == "bf16"), None)
+    if best.precision == "fp16" and bf16 and best.tokens_per_s < _WORTH_IT * bf16.tokens_per_s:
+        best = bf16  # as fast, and needs no loss scaling
+    if best.speedup_vs_fp32 is None:
+        sentences.append(f"Use --precision {best.precision}. Add fp32 to --precisions to see its speed-up.")
+    elif best.speedup_vs_fp32 >= _WORTH_IT:
+        sentences.append(f"Use --precision {best.precision}: {best.speedup_vs_fp32:.2f} times as fast as true fp32.")
+    else:
+        sentences.append("Use --precision fp32: nothing timed here is clearly faster.")
+    if most > 1 and best.scaling_efficiency is not None:
+        sentences.append(_scaling_advice(best, learning_rate))
+    if not all(result.card_was_free for result in results):
+        sentences.append("Another process may have been using the card, so these figures may be low.")
+    return " ".join(sentences)
+
+
+def _scaling_advice(result: Result, learning_rate: float) -> str:
+    count, efficiency = result.num_gpus, result.scaling_efficiency or 0
+    text = f"{count} replicas give {efficiency * count:.2f} times the tokens/s of one."
+    if efficiency < _POOR_SCALING:
+        text += (
+            f" The all-reduce alone takes {result.all_reduce_share or 0:.0%} of a step; it runs once an update, so a "
+            "larger `train.effective_batch_tokens` shrinks its share."
+        )
+    return (
+        f"{text} The global batch is then {result.global_batch_tokens:,} tokens, {count} times one replica's, so "
+        f"steps/s does not rise: either fix `train.effective_batch_tokens`, or take 1/{count} of the steps and try "
+        f"`optimizer.learning_rate` near {learning_rate * math.sqrt(count):.2g} (the square-root rule for Adam)."
+    )

@@ -1,0 +1,1 @@
+"""Gathers facts about a machine or a step, and turns them into verdicts."""

@@ -1,0 +1,166 @@
+"""Runs each operation both ways, fused and as its reference, at a model's own widths and on a few rows."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from keras import ops
+
+from tfmp.config import Config
+from tfmp.engines.base import Engine, Tensor
+from tfmp.engines.runtime import ENGINE_NAMES
+from tfmp.errors import OutOfMemoryError
+from tfmp.kernels.bridges import PTX_CALL
+from tfmp.kernels.fused import FusedKernels
+from tfmp.kernels.interface import DenseWeights, Dropout, Kernels, NormWeights, OutputWeights, Ranges, Visibility
+from tfmp.kernels.reference.kernels import ReferenceKernels
+from tfmp.kernels.tensors import to_float32
+from tfmp.models.layers import padded_vocabulary
+from tfmp.training.step.kernel_choice import FP8_CASTS, install_remedy
+
+# Relative errors. Rounding alone stays under half of these, and one wrong row or mask is far over them.
+_TOLERANCE, _FP8_TOLERANCE = 0.03, 0.2
+_ROWS = 4
+_NORM_ELEMENTS = 2**21  # enough for the norm's gradient to loop, as it does in a real step
+_FP8_MATMUL = "matmul$f8"
+
+
+@dataclass(frozen=True)
+class Case:
+    function: Callable[..., Tensor]  # of the kernels and the float32 inputs
+    inputs: Sequence[np.ndarray]
+    output_shape: tuple[int, ...]
+
+
+def faults_of(engine: Engine, config: Config, fused: Kernels, operations: Sequence[str]) -> dict[str, str]:
+    cases, faults = Cases(config, "float16" if engine.runtime.precision == "fp16" else "bfloat16"), {}
+    for operation in operations:
+        try:
+            with engine.explaining_memory_errors("Free the GPU."):
+                fault = _fault(engine, fused, cases.of(operation), operation == FP8_CASTS)
+        except OutOfMemoryError:
+            raise
+        except Exception as error:  # whatever the framework or Triton raises here is the finding
+            if _lacks_ptx_call(error):
+                name, version = next(iter(engine.describe().versions.items()))
+                remedy = install_remedy(engine.runtime.backend)
+                lack = f"{name} {version} lacks XLA's PTX call, which the fused ones need ({remedy})"
+                return dict.fromkeys(operations, lack)
+            fault = f"its fused kernel does not run on this card ({' '.join(str(error).split())[:200]})"
+        if fault:
+            faults[operation] = fault
+    return faults
+
+
+def _lacks_ptx_call(error: Exception) -> bool:
+    return (
+        re.search(rf"No registered implementation for .*custom call to .?{re.escape(PTX_CALL)}", str(error)) is not None
+    )
+
+
+def _fault(engine: Engine, fused: Kernels, case: Case, in_fp8: bool) -> str | None:
+    upstream = np.random.default_rng(1).standard_normal(case.output_shape, np.float32)
+    arguments, results = engine.put([upstream, *case.inputs]), []
+    for kernels in (fused, ReferenceKernels()):
+        compiled = engine.compile(engine.with_gradients(functools.partial(case.function, kernels)))
+        output, gradients = engine.fetch(compiled(*arguments))
+        results.append([output, *gradients])
+        is_on_gpu = engine.runtime.device == "gpu"
+        if in_fp8 and kernels is fused and is_on_gpu and _FP8_MATMUL not in engine.optimized_hlo(compiled, arguments):
+            return f"{ENGINE_NAMES[engine.runtime.backend]} would multiply in bf16 on this card"
+    error = np.max(
+        [np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in zip(*results, strict=True)]
+    )
+    if error < (_FP8_TOLERANCE if in_fp8 else _TOLERANCE):
+        return None
+    return f"its fused kernel disagrees with the reference on this card (relative error {error:.1e})"
+
+
+class Cases:
+    def __init__(self, config: Config, dtype: str) -> None:
+        self._config, self._dtype = config, dtype
+        self._model, self._width = config.model, config.data.max_length
+        self._generator = np.random.default_rng(0)
+
+    def of(self, operation: str) -> Case:
+        builders = {"attention": self._attention, "norm": self._norm, "loss": self._loss}
+        return builders[operation]() if operation in builders else self._feed_forward(operation == FP8_CASTS)
+
+    def _normal(self, *shape: int, scale: float = 1.0) -> np.ndarray:
+        return self._generator.standard_normal(shape, np.float32) * np.float32(scale)
+
+    def _narrow(self, x: Tensor) -> Tensor:
+        return ops.cast(x, self._dtype)
+
+    @staticmethod
+    def _dropout(rate: float, rows: int) -> Dropout | None:
+        return Dropout(rate, ops.arange(rows, dtype="int32") * 7919, "case") if rate else None
+
+    def _attention(self) -> Case:
+        """Causal self-attention, whose result is then the query of cross-attention."""
+        hidden, heads, width = self._model.hidden_size, self._model.heads, self._width
+        segments = np.stack([np.arange(width) // (3 + 20 * row) + 1 for row in range(_ROWS)]).astype(np.int32)
+
+        def function(kernels: Kernels, x: Tensor, memory: Tensor, kernel: Tensor, bias: Tensor, last: Tensor) -> Tensor:
+            x, memory, ids = self._narrow(x), self._narrow(memory), ops.convert_to_tensor(segments)
+            dropout, output = self._dropout(self._model.attention_dropout, _ROWS), DenseWeights("", last, None)
+            whole, query, key_value = (
+                DenseWeights("", kernel[:, part], bias[part])
+                for part in (slice(None), slice(hidden), slice(hidden, None))
+            )
+            x = kernels.attention([(x, whole)], output, heads, Visibility(ids, ids, causal=True), dropout)
+            return to_float32(
+                kernels.attention([(x, query), (memory, key_value)], output, heads, Visibility(ids, ids), dropout)
+            )
+
+        shape, scale = (_ROWS, width, hidden), hidden**-0.5
+        weights = (self._normal(hidden, 3 * hidden, scale=scale), self._normal(3 * hidden, scale=0.1))
+        return Case(
+            function,
+            (self._normal(*shape), self._normal(*shape), *weights, self._normal(hidden, hidden, scale=scale)),
+            shape,
+        )
+
+    def _norm(self) -> Case:
+        hidden, width = self._model.hidden_size, self._width
+        rows = max(1, _NORM_ELEMENTS // (width * hidden))
+
+        def function(kernels: Kernels, x: Tensor, branch: Tensor, bias: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+            norm, dropout = NormWeights(gamma, beta, self._model.norm_epsilon), self._dropout(self._model.dropout, rows)
+            return to_float32(ops.stack(kernels.add_norm(self._narrow(x), self._narrow(branch), bias, dropout, norm)))
+
+        shape = (rows, width, hidden)
+        return Case(function, [self._normal(*size) for size in (shape, shape, *[(hidden,)] * 3)], (2, *shape))
+
+    def _feed_forward(self, in_fp8: bool) -> Case:
+        """The first layer's sums are exact and never zero, or rounding would flip some ReLUs and swamp the error."""
+        model, shape = self._model, (_ROWS, self._width, self._model.hidden_size)
+        x, inner = (np.rint(self._normal(*size, scale=0.5)) for size in (shape, (model.hidden_size, model.ffn_size)))
+        bias = np.rint(self._normal(model.ffn_size)) + np.float32(0.5)
+        outer = self._normal(model.ffn_size, model.hidden_size, scale=model.ffn_size**-0.5)
+        ranges = np.array([4, 4, 16, 256, 1, 16], np.float32)
+
+        def function(kernels: Kernels, x: Tensor, inner: Tensor, bias: Tensor, outer: Tensor) -> Tensor:
+            if in_fp8 and isinstance(kernels, FusedKernels):
+                kernels = kernels.in_fp8(Ranges(ops.convert_to_tensor(ranges), ["inner", "outer"]))
+            layers = DenseWeights("inner", inner, bias), DenseWeights("outer", outer, None)
+            dropout = self._dropout(model.ffn_dropout, _ROWS)
+            return to_float32(kernels.feed_forward(self._narrow(x), *layers, model.activation, dropout))
+
+        return Case(function, (x, inner, bias, outer), shape)
+
+    def _loss(self) -> Case:
+        """The vocabulary is not known yet, so this has the size that the config asks for."""
+        vocab_size, hidden, shape = self._config.data.vocab_size, 64, (1, self._width)
+        labels = self._generator.integers(vocab_size, size=shape, dtype=np.int32)
+        weights = self._generator.random(shape, np.float32) * 1024  # as a loss scale would, for fp16
+
+        def function(kernels: Kernels, x: Tensor, table: Tensor) -> Tensor:
+            ids, token_weights = map(ops.convert_to_tensor, (labels, weights))
+            output = OutputWeights(table, None, vocab_size)
+            return kernels.loss(self._narrow(x), output, ids, token_weights, self._config.train.label_smoothing)
+
+        table = self._normal(padded_vocabulary(vocab_size), hidden, scale=hidden**-0.5)
+        return Case(function, (self._normal(*shape, hidden), table), ())

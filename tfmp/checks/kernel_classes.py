@@ -1,0 +1,38 @@
+"""Says what kind of work a GPU kernel does. What cannot be told is "unknown", never a guess."""
+
+import re
+
+from tfmp.checks.profile import Kernel, Profile
+from tfmp.hardware.peaks import accelerated_precisions
+
+CLASSES = ("tensor cores", "other matmuls", "memory-bound", "communication", "idle", "unknown")
+
+_HLO_PRECISIONS = {"f16": "fp16", "bf16": "bf16", "tf32": "tf32", "f8e4m3fn": "fp8", "f8e5m2": "fp8"}
+# In order. Names mislead: `sm80_xmma_gemm_f32f32_..._ffma` has "xmma" in it and uses no tensor core.
+_KNOWN_NAMES = (
+    ("communication", r"nccl|MemcpyP2P|MemcpyPtoP"),
+    ("tensor cores", r"^attention_(forward|backward)$"),  # these two are tfmp's fused kernels
+    ("memory-bound", r"^((add_norm|relu)_(forward|backward)|loss_and_gradient|quantize_both_ways)$"),
+    ("memory-bound", r"^[Mm]em(cpy|set)|splitKreduce|epilogue::|Eigen|cub::|topk|_GPU_DT_|functor::"),
+    ("other matmuls", r"ffma|simt|[sdh]gemm(_|Ex|NN|NT|TN)|gemv|gemmSN|gemmk1|dot_kernel"),
+    (
+        "tensor cores",
+        r"[sh](884|1688|16816|16832)|tensorop|wmma|gmma|tensor\d+x\d+x\d+|tf32|warpgroupsize|^nvjet_",
+    ),
+)
+
+
+def classify(kernel: Kernel, capability: tuple[int, int]) -> str:
+    if kernel.hlo_dot == "none":
+        return "communication" if re.match(r"all_(reduce|gather)", kernel.name) else "memory-bound"
+    if kernel.hlo_dot:
+        precision = _HLO_PRECISIONS.get(kernel.hlo_dot)
+        return "tensor cores" if precision in accelerated_precisions(capability) else "other matmuls"
+    return next((kind for kind, pattern in _KNOWN_NAMES if re.search(pattern, kernel.name)), "unknown")
+
+
+def time_shares(profile: Profile, capability: tuple[int, int]) -> dict[str, float]:
+    seconds = dict.fromkeys(CLASSES, 0.0) | {"idle": profile.idle_seconds}
+    for kernel in profile.kernels:
+        seconds[classify(kernel, capability)] += kernel.seconds
+    return {kind: value / sum(seconds.values()) for kind, value in seconds.items()}

@@ -1,0 +1,67 @@
+"""Compares each fused kernel with its reference on this card before a run relies on it, and remembers the outcome."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import tfmp.kernels
+from tfmp.config import Config
+from tfmp.engines import Runtime, open_engine
+from tfmp.engines.choosing import visible_capabilities
+from tfmp.engines.opening import package_versions
+from tfmp.engines.remedies import explaining_no_gpu
+from tfmp.errors import CrashError
+from tfmp.files import cache_root, digest_of, file_sha256, write_atomically
+from tfmp.hardware.cards import Survey
+from tfmp.logs import log
+from tfmp.processes.side_by_side import SideBySide
+from tfmp.processes.turns import Seat
+from tfmp.training.step.kernel_choice import KernelChoice, choose_kernels
+
+_MEMORY = 3 * 2**29
+
+
+def verified_kernels(config: Config, runtime: Runtime, processes: SideBySide) -> KernelChoice:
+    choice = choose_kernels(config, runtime, processes.survey)
+    if not choice.fused:
+        return choice
+    memo = cache_root() / "kernels" / f"agreed-{kernel_fingerprint(config, runtime, processes.survey)}.json"
+    with suppress(OSError, ValueError, TypeError):
+        if set(choice.fused) <= set(json.loads(memo.read_text())):
+            return choice
+    log.info(f"Comparing the fused {runtime.precision} kernels with their reference on this card")
+    try:
+        faults = processes.run("the kernels' comparison", _MEMORY, find_faults, config, runtime, choice)
+    except (CrashError, RuntimeError) as error:
+        log.warning(str(error))
+        faults = dict.fromkeys(choice.fused, "comparing the fused ones on this card crashed")
+    if not faults:  # a fault may pass, with a fuller disk or a busier card, so it is looked for again
+        write_atomically(memo, json.dumps(choice.fused))
+    verified = choice.without(faults)
+    if faults:
+        log.warning(f"Not every kernel that could be fused is, so the step is slower: {next(iter(faults.values()))}.")
+    return verified
+
+
+def find_faults(config: Config, runtime: Runtime, choice: KernelChoice, seat: Seat) -> dict[str, str]:
+    """Why each operation that cannot be trusted cannot. Meant for a child process, as a bad kernel can crash one."""
+    with seat.compiling():
+        with explaining_no_gpu(runtime):
+            engine = open_engine(replace(seat.limit(runtime), replicas=1, xla=True, tf32=True))
+        from tfmp.checks.kernel_cases import faults_of  # imports Keras, so after the engine
+
+        return faults_of(engine, config, choice.build(), choice.fused)
+
+
+def kernel_fingerprint(config: Config, runtime: Runtime, survey: Survey) -> str:
+    """Everything that decides whether the fused kernels work, but the batch's size."""
+    sources = sorted(Path(tfmp.kernels.__file__).parent.rglob("*.py"))
+    return digest_of(
+        {
+            "sizes": [config.model.model_dump(), config.data.max_length, config.data.vocab_size],
+            "runtime": [runtime.backend, runtime.precision],
+            "hardware": [survey.driver, [card.name for card in survey.cards[:1]], visible_capabilities(survey)[:1]],
+            "versions": [[file_sha256(path) for path in sources], package_versions()],
+        }
+    )

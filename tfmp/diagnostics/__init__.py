@@ -1,1 +1,0 @@
-"""Measures what the hardware does with a step, then judges it: check, baseline, benchmark, autotune."""

@@ -1,0 +1,30 @@
+"""Writes a trained model, with its tokenizer, to a folder of its own."""
+
+from pathlib import Path
+
+from tfmp.checkpoints.trained import Trained
+from tfmp.errors import InputError
+from tfmp.export.ctranslate2 import export_ctranslate2
+from tfmp.files import filling_directory
+from tfmp.models import TranslationModel
+
+KERAS_FILE = "model.keras"
+
+
+def export(trained: Trained, output_format: str, folder: Path, quantization: str = "float32") -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder. Remove it, or choose another --output_dir.")
+    with filling_directory(folder.resolve()) as partial:
+        if output_format == "ctranslate2":
+            export_ctranslate2(trained, partial, quantization)
+        else:
+            _export_keras(trained, partial / KERAS_FILE)
+        trained.tokenizers.save(partial)
+
+
+def _export_keras(trained: Trained, path: Path) -> None:
+    vocabulary = trained.tokenizers.vocabulary
+    model = TranslationModel(trained.config.model, vocabulary.source_size, vocabulary.target_size, vocabulary.start_id)
+    for weight in model.weights:
+        weight.assign(trained.weights[weight.name])
+    model.save(path)

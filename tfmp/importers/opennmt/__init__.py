@@ -1,0 +1,1 @@
+"""Turns an OpenNMT-tf run into a run directory."""

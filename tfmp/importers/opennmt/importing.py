@@ -1,0 +1,126 @@
+"""Turns an OpenNMT-tf run into a tfmp run directory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tfmp.checkpoints.manifest import Manifest, Progress, architecture_of
+from tfmp.checkpoints.run_directory import RunDirectory
+from tfmp.checkpoints.store import write_checkpoint
+from tfmp.config import Config
+from tfmp.data.tokenizer import Tokenizers
+from tfmp.errors import InputError
+from tfmp.files import atomic_directory
+from tfmp.importers.opennmt.architecture import settle_architecture
+from tfmp.importers.opennmt.catalog import Keys, find_model_type
+from tfmp.importers.opennmt.data_keys import carry_data
+from tfmp.importers.opennmt.draft import Draft
+from tfmp.importers.opennmt.leftovers import leave_the_rest
+from tfmp.importers.opennmt.optimizer_keys import carry_optimizer
+from tfmp.importers.opennmt.their_checkpoint import (
+    TheirCheckpoint,
+    named_checkpoint,
+    newest_checkpoint,
+    read_their_checkpoint,
+)
+from tfmp.importers.opennmt.their_config import Note, TheirConfig
+from tfmp.importers.opennmt.tokenization import carry_tokenizers
+from tfmp.importers.opennmt.training_keys import carry_training
+from tfmp.importers.opennmt.weights import converted_weights, shares_inputs_only, stored_architecture
+from tfmp.logs import log
+
+_DEFINITION = "model_description.py"  # OpenNMT-tf writes it beside the checkpoints
+
+
+@dataclass(frozen=True)
+class Request:
+    configs: Sequence[Path]
+    model_type: str
+    output_dir: Path
+    definition: Path | None = None
+    heads: int | None = None
+    checkpoint_path: Path | None = None
+    with_weights: bool = True
+    force_auto_config: bool = False
+
+
+@dataclass(frozen=True)
+class Imported:
+    config: Config
+    checkpoint: TheirCheckpoint | None
+    left_behind: list[Note]
+    changed: list[Note]
+
+
+def import_opennmt(request: Request) -> Imported:
+    """Writes all of the run directory or nothing, and only reads the original."""
+    model_type, folder = find_model_type(request.model_type), request.output_dir.resolve()
+    if folder == Path.cwd() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
+        raise InputError(f"{request.output_dir} is in use. Give --output_dir a new or empty folder.")
+    theirs = TheirConfig(request.configs)
+    model_dir = theirs.path("model_dir")
+    prefix = _choose_checkpoint(request, model_dir)
+    checkpoint = read_their_checkpoint(prefix) if prefix else None
+    beside = (place / _DEFINITION for place in (prefix and prefix.parent, model_dir) if place)
+    definition = request.definition or next((path for path in beside if path.is_file()), None)
+    stored = stored_architecture(checkpoint) if checkpoint else {}
+    model = settle_architecture(request.model_type, definition, stored, request.heads, theirs.left_behind)
+    if theirs.switch("auto_config") is not False or request.force_auto_config:
+        theirs.add_defaults(model_type.auto_config(model["hidden_size"]))
+
+    tokenizers = carry_tokenizers(theirs, model_dir)
+    config = _carry_config(theirs, model, tokenizers, model_dir)
+    with atomic_directory(folder) as partial:
+        run = RunDirectory(partial)
+        run.write_setup(config, tokenizers)
+        if checkpoint:
+            manifest = Manifest(
+                architecture=architecture_of(config.model),
+                tokenizer=tokenizers.digest,
+                progress=Progress(step=checkpoint.step),
+            )
+            weights = converted_weights(checkpoint, config.model, tokenizers.vocabulary)
+            write_checkpoint(run.step_folder(checkpoint.step), manifest, {"weights": weights})
+            _note_what_restarts(theirs, checkpoint)
+    return Imported(config, checkpoint, theirs.left_behind, theirs.changed)
+
+
+def _choose_checkpoint(request: Request, model_dir: Path | None) -> Path | None:
+    if not request.with_weights:
+        return None
+    if request.checkpoint_path:
+        return named_checkpoint(request.checkpoint_path)
+    prefix = newest_checkpoint(model_dir) if model_dir else None
+    if prefix is None:
+        where = f"There is no checkpoint in {model_dir}" if model_dir else "The config has no `model_dir`"
+        log.warning(f"{where}, so no weights come along. If there is one, name it with --checkpoint_path.")
+    elif newest_checkpoint(average := prefix.parent / "avg"):
+        log.info(f"Taking the newest checkpoint. For the average, pass --checkpoint_path {average}")
+    return prefix
+
+
+def _carry_config(theirs: TheirConfig, model: Keys, tokenizers: Tokenizers, model_dir: Path | None) -> Config:
+    is_shared = tokenizers.source.tokens == tokenizers.target.tokens
+    if model["tie_embeddings"] == "auto":
+        model = model | {"tie_embeddings": "all" if is_shared else "target"}
+    if model["tie_embeddings"] == "all" and not is_shared:
+        raise theirs.refusal(
+            "data.target_vocabulary", "is not the source's, and the model shares one table. Give both the same file"
+        )
+    draft = Draft(theirs)
+    draft.set("model", dict(model))
+    draft.set("data.source_end_token", tokenizers.source_end_token)
+    draft.set("data.vocab_size", len(tokenizers.target))
+    carry_data(theirs, draft, model_dir)
+    carry_optimizer(theirs, draft)
+    carry_training(theirs, draft)
+    leave_the_rest(theirs)
+    return draft.finish()
+
+
+def _note_what_restarts(theirs: TheirConfig, checkpoint: TheirCheckpoint) -> None:
+    name = checkpoint.prefix.name
+    theirs.left_behind.append(Note("optimizer state", name, "Adam's moments start from zero; the schedule goes on."))
+    if shares_inputs_only(checkpoint):
+        reason = "source and target get a copy each of their one table, and the copies part in further training."
+        theirs.changed.append(Note("share_embeddings", name, reason))

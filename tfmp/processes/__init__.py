@@ -1,0 +1,1 @@
+"""Runs functions in processes of their own, side by side where the card has room."""

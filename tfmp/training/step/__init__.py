@@ -1,0 +1,1 @@
+"""The training step: its loss, its update and their state."""

@@ -1,0 +1,90 @@
+"""One update, as a pure function: unscale, test, clip, AdamW.
+
+Keras's optimizers are not used because under MirroredStrategy they clip before the sum and look for
+overflow on one replica only. Keras's AdamW is the oracle in the tests.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from keras import ops
+
+from tfmp.checkpoints.store import Arrays
+from tfmp.config import OptimizerConfig
+from tfmp.engines.base import Group, State, Tensor
+from tfmp.kernels.bridges import bridge
+from tfmp.training.step.loss_scale import StaticScale
+
+
+class StepMetrics(NamedTuple):
+    loss: Tensor
+    grad_norm: Tensor  # before clipping
+    loss_scale: Tensor
+    is_finite: Tensor
+
+
+def complete_state(stored: dict[str, Arrays], optimizer: OptimizerConfig, scaler: StaticScale) -> State:
+    """Keeps what `stored` has of the state that these settings need, and starts the rest afresh."""
+    weights = stored["weights"]
+    state = {"weights": weights}
+    for moment in ("adam_mean", "adam_square"):
+        state[moment] = stored.get(moment) or {name: np.zeros(w.shape, np.float32) for name, w in weights.items()}
+    if optimizer.ema_decay:
+        state["ema"] = stored.get("ema") or {name: w.copy() for name, w in weights.items()}
+    scalars = stored.get("scalars", {})
+    state["scalars"] = {
+        name: np.asarray(scalars.get(name, initial), np.float32)
+        for name, initial in ({"updates": 0.0} | scaler.initial_state).items()
+    }
+    return state
+
+
+def update(
+    state: State,
+    gradients: Group,
+    loss: Tensor,
+    rate: Tensor,
+    optimizer: OptimizerConfig,
+    scaler: StaticScale,
+) -> tuple[State, StepMetrics]:
+    """`gradients` and `loss` are scaled, and summed over replicas. If not finite, only the scale changes."""
+    scalars = state["scalars"]
+    scale = scaler.scale(scalars)
+    unscale = 1 / scale
+    gradients = {name: gradient * unscale for name, gradient in gradients.items()}
+    norm = _global_norm([gradients[name] for name in sorted(gradients)])  # one order, however the state was made
+    is_finite = ops.logical_and(ops.isfinite(norm), ops.isfinite(loss))
+    shrink = optimizer.clip_norm / ops.maximum(norm, optimizer.clip_norm) if optimizer.clip_norm else 1.0
+
+    updates = scalars["updates"] + 1
+    step_size = rate * ops.sqrt(_one_less_power(optimizer.beta2, updates)) / _one_less_power(optimizer.beta1, updates)
+    # Early on the average follows closely, so that it does not remember the random start.
+    ema_rate = 1 - ops.minimum(optimizer.ema_decay, (1 + updates) / (10 + updates))
+    new: State = {group: {} for group in state}
+    for name, weight in state["weights"].items():
+        gradient = gradients[name] * shrink
+        mean, square = state["adam_mean"][name], state["adam_square"][name]
+        mean = mean + (gradient - mean) * (1 - optimizer.beta1)
+        square = square + (gradient * gradient - square) * (1 - optimizer.beta2)
+        if optimizer.weight_decay and len(weight.shape) > 1:
+            weight = weight - weight * (optimizer.weight_decay * rate)
+        weight = weight - mean * step_size / (ops.sqrt(square) + optimizer.epsilon)
+        values = {"weights": weight, "adam_mean": mean, "adam_square": square}
+        if "ema" in state:
+            values["ema"] = state["ema"][name] + (weight - state["ema"][name]) * ema_rate
+        for group, value in values.items():
+            new[group][name] = ops.where(is_finite, value, state[group][name])
+    new["scalars"] = scaler.adjust(scalars, is_finite, gradients)
+    new["scalars"]["updates"] = ops.where(is_finite, updates, scalars["updates"])
+    return new, StepMetrics(loss * unscale, norm, scale, ops.cast(is_finite, "float32"))
+
+
+def _global_norm(gradients: list[Tensor]) -> Tensor:
+    """The vectors and the matrices' row sums are summed as one, since a kernel for each costs more than its work."""
+    squares = [g * g if len(g.shape) == 1 else ops.reshape(ops.sum(g * g, axis=-1), (-1,)) for g in gradients]
+    (joined,) = bridge.optimization_barrier(ops.concatenate(squares))
+    return ops.sqrt(ops.sum(joined))
+
+
+def _one_less_power(base: float, exponent: Tensor) -> Tensor:
+    return 1 - ops.power(ops.convert_to_tensor(base, "float32"), exponent)
