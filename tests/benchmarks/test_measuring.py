@@ -12,7 +12,8 @@ from tests.support import LSTM, tiny_config
 from tfmp.benchmarks.autotune import Tuning
 from tfmp.benchmarks.baseline import Baseline
 from tfmp.benchmarks.memory import predicted_peak, weight_count
-from tfmp.benchmarks.precisions import compare, recommend, tuned_alike
+from tfmp.benchmarks.precisions import compare, tuned_alike
+from tfmp.benchmarks.recommending import recommend
 from tfmp.data.stream import BatchShape
 from tfmp.errors import HardwareError, OutOfMemoryError
 from tfmp.models.model import build_model

@@ -33,7 +33,7 @@ def troubles(checks):
 
 
 def step(measured):
-    checks = judge_measured_step(measured, workload(), measured.memory_limit)
+    checks = judge_measured_step(measured, workload().runtime, workload().config, measured.memory_limit)
     return {check.name: check for check in checks}
 
 

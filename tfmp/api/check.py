@@ -1,13 +1,18 @@
-"""Gathers facts in child processes, and has them judged."""
+"""Checking a machine, and a training step on it: gathers facts in child processes, and has them judged."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tfmp.benchmarks.measuring import Measurement, Request, measure_fitting, measure_in_child
-from tfmp.benchmarks.workload import Workload
+from tfmp.benchmarks.model_function import ModelFunction
+from tfmp.benchmarks.own_model import OwnModelRuns
+from tfmp.benchmarks.workload import Workload, workload_without_downloads
+from tfmp.benchmarks.workload_ranges import ranges_of_workload
 from tfmp.checks.judge_environment import judge_environment
+from tfmp.checks.judge_layers import judge_layers
 from tfmp.checks.judge_probes import judge_placement, judge_tf32
+from tfmp.checks.judge_ranges import RANGE_CHECK, judge_ranges
 from tfmp.checks.judge_step import (
     judge_dtypes,
     judge_eligible,
@@ -17,15 +22,92 @@ from tfmp.checks.judge_step import (
 )
 from tfmp.checks.kernel_comparison import verified_kernels
 from tfmp.checks.probes import PROBES_MEMORY, Probes, run_probes
-from tfmp.checks.verdict import Check
-from tfmp.engines import Runtime
-from tfmp.errors import OutOfMemoryError
+from tfmp.checks.verdict import Check, CheckReport
+from tfmp.config import Config
+from tfmp.engines import Runtime, choosing
+from tfmp.errors import HardwareError, OutOfMemoryError
+from tfmp.hardware import cards
 from tfmp.hardware.cards import Survey
 from tfmp.hardware.peaks import accelerated_precisions
+from tfmp.logs import log
+from tfmp.processes.background import in_background
 from tfmp.processes.side_by_side import SideBySide
 from tfmp.training.step.kernel_choice import choose_kernels
 
 BOTH_16_BIT = ("fp16", "bf16")
+
+
+def check_config(config: Config, mixed_precision: bool, has_config: bool) -> CheckReport:
+    """With no config of the user's, only the machine is checked."""
+
+    def check_step(runtime: Runtime, processes: SideBySide) -> CheckReport:
+        workload, text = workload_without_downloads(config, runtime)
+        log.info(f"Compiling the {runtime.precision} training step, to run it on {text}")
+        ranges = in_background(lambda: _range_checks(workload, processes))
+        return CheckReport(step_checks(workload, processes)) + ranges.result()
+
+    def choose(config: Config, survey: Survey) -> Runtime:
+        return choosing.choose_runtime(config, mixed_precision, survey)[0]
+
+    return _after_the_machine(config, choose, check_step if has_config else None)
+
+
+def check_model(function: ModelFunction, config: Config, mixed_precision: bool) -> CheckReport:
+    def check_step(runtime: Runtime, processes: SideBySide) -> CheckReport:
+        log.info(f"Compiling the {runtime.precision} training step of {function}")
+        with OwnModelRuns(function, runtime, processes) as runs:
+            measured = {
+                precision: runs.run(precision, _request(runtime) if precision == runtime.precision else None)
+                for precision in _compared_precisions(runtime)
+            }[runtime.precision]
+        assert measured is not None and measured.inspection is not None
+        device = f"{runtime.device.upper()}:0"
+        return (
+            CheckReport(
+                list(judge_measured_step(measured, runtime, None, processes.memory_limit(measured.memory_limit)))
+            )
+            + judge_layers(measured.inspection, runtime.precision, measured.uses_tf32, measured.capability, device)
+            + judge_ranges(runs.ranges, runtime.precision, runs.scales_loss)
+        )
+
+    def choose(config: Config, survey: Survey) -> Runtime:
+        return choosing.choose_own_model_runtime(config, mixed_precision, survey)
+
+    return _after_the_machine(config, choose, check_step)
+
+
+def _after_the_machine(
+    config: Config,
+    choose: Callable[[Config, Survey], Runtime],
+    check_step: Callable[[Runtime, SideBySide], CheckReport] | None,
+) -> CheckReport:
+    survey = cards.survey_cards()
+    try:
+        runtime = choose(config.model_copy(update={"device": "gpu"}) if config.device == "auto" else config, survey)
+    except HardwareError as error:
+        detail, _, remedy = str(error).removeprefix("--device gpu").strip().rpartition(". ")
+        return CheckReport([Check("gpu", "fail", detail, remedy)])
+    with SideBySide(runtime, survey) as processes:
+        report = CheckReport(machine_checks(runtime, processes, check_step is not None))
+        if check_step is None or any(check.name == "gpu" and check.status == "fail" for check in report.checks):
+            return report
+        return report + check_step(runtime, processes)
+
+
+def _compared_precisions(runtime: Runtime) -> list[str]:
+    return list(dict.fromkeys(["fp32", "fp16", {"fp8": "bf16"}.get(runtime.precision, runtime.precision)]))
+
+
+def _request(runtime: Runtime) -> Request:
+    return Request(steps=2, windows=1, window_seconds=1.0 if runtime.device == "gpu" else 0, look_inside=True)
+
+
+def _range_checks(workload: Workload, processes: SideBySide) -> CheckReport:
+    precisions = [name for name in _compared_precisions(workload.runtime) if name != "tf32"]
+    try:
+        return judge_ranges(ranges_of_workload(workload, precisions, processes), workload.runtime.precision)
+    except OutOfMemoryError:
+        return CheckReport([Check(RANGE_CHECK, "skipped", "the model does not fit in fp32, to be compared with")])
 
 
 def quick_checks(runtime: Runtime, processes: SideBySide) -> list[Check]:
@@ -59,9 +141,7 @@ def judge_machine(
 
 def step_checks(workload: Workload, processes: SideBySide) -> list[Check]:
     workload = replace(workload, kernels=verified_kernels(workload.config, workload.runtime, processes))
-    request = Request(
-        steps=2, windows=1, window_seconds=1.0 if workload.runtime.device == "gpu" else 0, look_inside=True
-    )
+    request = _request(workload.runtime)
     try:
         if workload.config.train.batch_tokens == "auto":
             measured = measure_fitting(workload, request, processes)
@@ -77,7 +157,10 @@ def step_checks(workload: Workload, processes: SideBySide) -> list[Check]:
             )
         ]
     limit = processes.memory_limit(measured.memory_limit)
-    return [_judge_kernels(workload, processes), *judge_measured_step(measured, workload, limit)]
+    return [
+        _judge_kernels(workload, processes),
+        *judge_measured_step(measured, workload.runtime, workload.config, limit),
+    ]
 
 
 def _judge_kernels(workload: Workload, processes: SideBySide) -> Check:
@@ -87,15 +170,16 @@ def _judge_kernels(workload: Workload, processes: SideBySide) -> Check:
     return Check("kernels", "warn", str(workload.kernels), remedy)
 
 
-def judge_measured_step(measured: Measurement, workload: Workload, memory_limit: int | None) -> Iterator[Check]:
+def judge_measured_step(
+    measured: Measurement, runtime: Runtime, config: Config | None, memory_limit: int | None
+) -> Iterator[Check]:
+    """There is no config for a user's own model."""
     assert measured.inspection is not None
-    runtime, gpus = workload.runtime, measured.framework.gpus
-    capability = gpus[0].capability if gpus else None
+    capability, tf32 = measured.capability, measured.uses_tf32
     accelerated = accelerated_precisions(capability) if capability else []
-    tf32 = measured.tf32 and "tf32" in accelerated
     yield judge_step_placement(measured.inspection, [f"{runtime.device.upper()}:{n}" for n in range(runtime.replicas)])
     yield judge_dtypes(measured.inspection, measured.precision, tf32)
-    yield judge_eligible(measured.inspection, tf32, capability, workload.config)
+    yield judge_eligible(measured.inspection, tf32, capability, config)
     activity = measured.gpus[0].tensor_activity if measured.gpus else None
     yield judge_observed(measured.profile, capability, measured.precision in accelerated, activity)
-    yield judge_memory(measured.peak_memory, memory_limit, measured.shape.batch_tokens)
+    yield judge_memory(measured.peak_memory, memory_limit, measured.shape.batch_tokens if config else None)

@@ -7,7 +7,7 @@ from tfmp.checks.judge_step import judge_dtypes, judge_eligible, judge_observed,
 from tfmp.checks.profile import profile
 from tfmp.checks.verdict import Check, CheckReport
 from tfmp.engines import Runtime, open_engine
-from tfmp.engines.opening import choose_backend, loaded_backend
+from tfmp.engines.opening import as_guest, choose_backend, loaded_backend
 from tfmp.engines.remedies import cuda_remedy
 from tfmp.engines.runtime import ENGINE_NAMES
 from tfmp.errors import HardwareError, InputError
@@ -19,16 +19,18 @@ _TRACED_CALLS = 3
 def check_step(
     step: Callable[..., Any], *arguments: Any, device: str = "gpu", backend: str | None = None
 ) -> CheckReport:
-    """Checks where the matmuls of `step(*arguments)` run, in which dtype, and whether on tensor cores.
+    """Checks where the matmuls and convolutions of `step(*arguments)` run, in which dtype, and whether on tensor cores.
 
     `step` must be traceable (by `tf.function` or `jax.jit`) and return a tensor or a nest of them. It is
     run up to five times, with the framework's settings as they are. `backend` defaults to Keras's.
     """
-    backend = backend or loaded_backend() or choose_backend(None)
+    with as_guest():
+        backend = backend or loaded_backend() or choose_backend(None)
     if device not in ("gpu", "cpu") or backend not in ENGINE_NAMES:
         raise InputError(f"check_step takes device gpu or cpu, and backend tensorflow or jax; not {device}, {backend}.")
     try:
-        engine = open_engine(Runtime(backend, device), configure=False)
+        with as_guest():
+            engine = open_engine(Runtime(backend, device), configure=False)
     except HardwareError as error:
         return CheckReport([Check("gpu", "fail", str(error), cuda_remedy(backend))])
     compiled = engine.compile(step, replica=None)

@@ -121,9 +121,9 @@ def _load_step(plan: Plan, workload: Workload) -> "TrainingStep":
     with waiting_for("the model to load"):
         with explaining_no_gpu(workload.runtime):
             engine = open_engine(workload.runtime)
-        from tfmp.training.step.program import TrainingStep, memory_remedy  # imports Keras, so after the engine
+        from tfmp.training.step.program import TrainingStep
 
-        with engine.explaining_memory_errors(memory_remedy(workload.shape)):
+        with engine.explaining_memory_errors(workload.memory_remedy):
             step = TrainingStep(engine, plan.config, workload.vocabulary, workload.kernels, plan.stored)
     plan.stored = None  # the devices hold it now
     return step

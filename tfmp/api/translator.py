@@ -11,7 +11,7 @@ from tfmp.config import load_config
 from tfmp.decoding.loaded import LoadedModel
 from tfmp.decoding.translation import Translation
 from tfmp.engines.choosing import choose_inference_runtime
-from tfmp.engines.opening import loaded_backend
+from tfmp.engines.opening import as_guest, loaded_backend
 from tfmp.errors import InputError, explaining_system_errors
 from tfmp.hardware.cards import survey_cards
 
@@ -39,10 +39,10 @@ class Translator:
         precision: str = "fp32",
     ) -> None:
         wishes = {"backend": backend or loaded_backend(), "device": device, "precision": precision}
-        runtime = choose_inference_runtime(load_config([], flags=wishes), False, survey_cards())
-        with explaining_system_errors():
+        with explaining_system_errors(), as_guest():
+            runtime = choose_inference_runtime(load_config([], flags=wishes), False, survey_cards())
             trained = open_trained(Path(model_dir), None if checkpoint is None else str(checkpoint))
-        self._loaded = LoadedModel(trained, runtime, configure=loaded_backend() is None)
+            self._loaded = LoadedModel(trained, runtime, configure=False)
 
     def translate(self, lines: Iterable[str], **options: Unpack[SearchOptions]) -> list[str]:
         """The best translation of each line."""
@@ -59,15 +59,12 @@ class Translator:
         self, sources: Iterable[str], targets: Iterable[str], *, max_scored_length: int | None = None
     ) -> list[float]:
         """Each pair's log-probability in nats, end token included."""
-        from tfmp.decoding.scorer import encode_pairs
-
         loaded, left, right = self._loaded, _as_list(sources), _as_list(targets)
         if len(left) != len(right):
             raise InputError(f"There are {len(left)} sources and {len(right)} targets. Give one for each.")
         loaded.require_scorable(zip(left, right, strict=True), "those given", max_scored_length)
-        pairs = encode_pairs(loaded.tokenizers, list(zip(left, right, strict=True)))
         with loaded.engine.own_settings():
-            return [float(score) for score in loaded.scorer.score(loaded.weights, pairs)]
+            return loaded.score(list(zip(left, right, strict=True)))
 
 
 def _as_list(lines: Iterable[str]) -> list[str]:

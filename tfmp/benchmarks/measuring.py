@@ -1,15 +1,17 @@
-"""Times the real training step, and looks inside it. Meant for a child process."""
+"""Times a training step, tfmp's or anyone's, and looks inside it. Meant for a child process."""
 
 import statistics
 import time
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfmp.benchmarks.memory import predicted_peak
+from tfmp.benchmarks.subject import Step, Subject
 from tfmp.benchmarks.workload import Workload
 from tfmp.checks.profile import Profile, profile
-from tfmp.data.stream import BatchShape, Cursor, RowStream
+from tfmp.data.stream import BatchShape
 from tfmp.engines import open_engine
 from tfmp.engines.base import Engine
 from tfmp.engines.facts import FrameworkFacts, Inspection
@@ -17,6 +19,7 @@ from tfmp.engines.remedies import explaining_no_gpu
 from tfmp.errors import OutOfMemoryError
 from tfmp.hardware.cards import survey_cards
 from tfmp.hardware.monitor import GpuMonitor, GpuReading
+from tfmp.hardware.peaks import accelerated_precisions
 from tfmp.processes.side_by_side import SideBySide
 from tfmp.processes.turns import Seat
 
@@ -44,7 +47,7 @@ class Measurement:
     compile_seconds: float
     step_seconds: list[float]  # one for each window
     window_steps: int
-    tokens_a_step: float
+    tokens_a_step: float  # or a Keras model's examples
     flops_a_step: float
     loss: float  # the mean of the last window
     peak_memory: int | None = None
@@ -62,6 +65,14 @@ class Measurement:
     @property
     def tokens_per_s(self) -> float:
         return self.tokens_a_step / self.median_seconds
+
+    @property
+    def capability(self) -> tuple[int, int] | None:
+        return self.framework.gpus[0].capability if self.framework.gpus else None
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.tf32 and self.capability is not None and "tf32" in accelerated_precisions(self.capability)
 
 
 def sizes_that_may_fit(largest: Workload, processes: SideBySide, margin: float = 1.0) -> list[Workload]:
@@ -87,18 +98,27 @@ def measure_in_child(workload: Workload, request: Request, processes: SideBySide
     return processes.run(activity, predicted_peak(workload), measure, workload, request)
 
 
-def measure(workload: Workload, request: Request, seat: Seat) -> Measurement:
-    runtime = workload.runtime
-    with seat.compiling(), explaining_no_gpu(runtime):
-        engine = open_engine(seat.limit(runtime))
-    from tfmp.training.step.program import memory_remedy  # imports Keras, so after the engine
-
-    with engine.explaining_memory_errors(memory_remedy(workload.shape)):
+def measure(subject: Subject, request: Request, seat: Seat) -> Measurement:
+    with engine_for(subject, seat) as engine:
         with seat.compiling():
-            trial = _Trial(engine, workload, request)
-        watched = runtime.replicas if runtime.device == "gpu" else 0
-        with seat.timing() as siblings, closing(GpuMonitor(survey_cards(), watched)) as monitor:
-            result = trial.time(monitor)
+            step = subject.start(engine)
+        return time_step(engine, step, request, seat)
+
+
+@contextmanager
+def engine_for(subject: Subject, seat: Seat) -> Iterator[Engine]:
+    with seat.compiling(), explaining_no_gpu(subject.runtime):
+        engine = open_engine(seat.limit(subject.runtime))
+    with engine.explaining_memory_errors(subject.memory_remedy):
+        yield engine
+
+
+def time_step(engine: Engine, step: Step, request: Request, seat: Seat) -> Measurement:
+    with seat.compiling():
+        trial = _Trial(engine, step, request)
+    watched = engine.runtime.replicas if engine.runtime.device == "gpu" else 0
+    with seat.timing() as siblings, closing(GpuMonitor(survey_cards(), watched)) as monitor:
+        result = trial.time(monitor)
     strangers = [gpu.other_processes is None or gpu.other_processes > siblings for gpu in result.gpus]
     limit = None if seat.memory_limit else result.memory_limit  # a share of the card says nothing of the whole
     return replace(result, was_alone=seat.found_free and not any(strangers), memory_limit=limit)
@@ -107,70 +127,63 @@ def measure(workload: Workload, request: Request, seat: Seat) -> Measurement:
 class _Trial:
     """Making one compiles the step, and runs it once."""
 
-    def __init__(self, engine: Engine, workload: Workload, request: Request) -> None:
-        from tfmp.training.step.program import TrainingStep
-
-        self._engine, self._workload, self._request = engine, workload, request
-        self._step = TrainingStep(engine, workload.config, workload.vocabulary, workload.kernels)
-        trainer, stream = self._step.trainer, RowStream(workload.dataset(), workload.config.seed, Cursor())
-        self._batches = self._step.staged_batches(stream, workload.shape, range(1, 2**31))
-        first, began = self._take(1), time.perf_counter()
-        self._inspection = trainer.inspect(first[0].on_device) if request.look_inside else None
-        self._run(first)
+    def __init__(self, engine: Engine, step: Step, request: Request) -> None:
+        self._engine, self._step, self._request = engine, step, request
+        first, began = step.take(1), time.perf_counter()
+        self._inspection = step.inspect(first[0]) if request.look_inside else None
+        self._run(first, step.queue)
         self._first_seconds = time.perf_counter() - began
         self._is_traced = request.look_inside and engine.runtime.device == "gpu"
-        self._hlo = trainer.optimized_hlo(first[0].on_device) if self._is_traced else ""
+        self._hlo = step.optimized_hlo(first[0]) if self._is_traced else ""
 
-    def _take(self, count: int) -> list[Any]:
-        return [next(self._batches) for _ in range(count)]
-
-    def _run(self, staged: list[Any]) -> tuple[float, list[Any]]:
+    def _run(self, batches: list[Any], queue: Callable[[Any], Any]) -> tuple[float, list[Any]]:
         """The seconds a step, and each one's metrics."""
         began = time.perf_counter()
-        metrics = [self._step.trainer.step(batch.on_device) for batch in staged]
+        metrics = [queue(batch) for batch in batches]
         self._engine.wait_for(metrics[-1])
-        return (time.perf_counter() - began) / len(staged), self._engine.fetch(metrics)
+        return (time.perf_counter() - began) / len(batches), self._engine.fetch(metrics)
 
     def time(self, monitor: GpuMonitor) -> Measurement:
         engine, step, request = self._engine, self._step, self._request
         # The first steps after compiling are slow. Sizing windows by them would make the windows too short to
         # hide the latency of a launch, and so overstate a quick step's time.
-        rough_seconds = min(self._run(self._take(1))[0] for _ in range(request.warm_up_steps))
+        rough_seconds = min(self._run(step.take(1), step.queue)[0] for _ in range(request.warm_up_steps))
         steps = max(request.steps, min(_MOST_STEPS, round(request.window_seconds / rough_seconds)))
-        windows = [self._take(steps) for _ in range(request.windows)]
+        windows = [step.take(steps) for _ in range(request.windows)]
         monitor.restart()
-        timed = [self._run(window) for window in windows]
+        timed = [self._run(window, step.queue) for window in windows]
         readings, peak_memory = monitor.read() or [], engine.peak_memory()
-        all_reduce_seconds = self._time_all_reduce() if engine.runtime.replicas > 1 else None
-        traced = self._take(_TRACED_STEPS) if self._is_traced else []
-        source, target = (
-            statistics.fmean(getattr(staged.batch, side) for window in windows for staged in window)
-            for side in ("source_tokens", "target_tokens")
-        )
+        work = step.work_in([batch for window in windows for batch in window])
         return Measurement(
             precision=engine.runtime.precision,
-            policy=step.program.model.dtype_policy.name,
+            policy=work.policy,
             tf32=engine.tf32_is_on(),
-            kernels=str(step.kernel_choice),
-            shape=self._workload.shape,
+            kernels=work.kernels,
+            shape=work.shape,
             framework=engine.describe(),
             compile_seconds=max(0.0, self._first_seconds - rough_seconds),
             step_seconds=[seconds for seconds, _ in timed],
             window_steps=steps,
-            tokens_a_step=source + target,
-            flops_a_step=step.flops(source, target),
+            tokens_a_step=work.items,
+            flops_a_step=work.flops,
             loss=statistics.fmean(float(metrics[0]) for metrics in timed[-1][1]),
             peak_memory=peak_memory,
             memory_limit=engine.memory_limit(),
             gpus=readings,
-            all_reduce_seconds=all_reduce_seconds,
+            all_reduce_seconds=self._time_all_reduce(),
             inspection=self._inspection,
-            profile=profile(engine, lambda: self._run(traced), self._hlo) if traced else None,
+            profile=self._trace() if self._is_traced else None,
         )
 
-    def _time_all_reduce(self) -> float:
-        self._engine.fetch(self._step.trainer.all_reduce_gradients())
+    def _trace(self) -> Profile:
+        warm_up, *traced = self._step.take(1 + _TRACED_STEPS)
+        self._run([warm_up], self._step.queue_for_trace)
+        return profile(self._engine, lambda: self._run(traced, self._step.queue_for_trace), self._hlo)
+
+    def _time_all_reduce(self) -> float | None:
+        if self._engine.fetch(self._step.queue_all_reduce()) is None:
+            return None
         began = time.perf_counter()
         for _ in range(_TRACED_STEPS):
-            self._engine.fetch(self._step.trainer.all_reduce_gradients())
+            self._engine.fetch(self._step.queue_all_reduce())
         return (time.perf_counter() - began) / _TRACED_STEPS

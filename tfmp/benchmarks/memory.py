@@ -7,6 +7,7 @@ A trial still confirms the batch that is chosen.
 from tfmp.benchmarks.workload import Workload
 from tfmp.config import ModelConfig
 from tfmp.data.tokenizer import Vocabulary
+from tfmp.precisions import PRECISIONS
 
 _FLOAT32 = 4
 
@@ -41,7 +42,7 @@ def predicted_peak(workload: Workload) -> int:
 
 
 def _item_bytes(workload: Workload) -> int:
-    return _FLOAT32 if workload.runtime.precision in ("fp32", "tf32") else 2
+    return 2 if PRECISIONS[workload.runtime.precision].is_mixed else _FLOAT32
 
 
 def _bytes_a_token(workload: Workload) -> int:

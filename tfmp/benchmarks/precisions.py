@@ -1,4 +1,4 @@
-"""Times each precision and GPU count in its own process, on the same batches, and recommends one."""
+"""Times each precision and GPU count in its own process, on the same batches."""
 
 import functools
 import math
@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from tfmp.benchmarks.autotune import Tuning
 from tfmp.benchmarks.measuring import Measurement, Request, measure_fitting
 from tfmp.benchmarks.workload import Workload
+from tfmp.checks.judge_step import eligible_share
+from tfmp.checks.kernel_classes import tensor_core_share, time_shares
 from tfmp.checks.kernel_comparison import verified_kernels
 from tfmp.errors import InputError
 from tfmp.hardware.peaks import total_peak_flops
@@ -17,9 +19,6 @@ from tfmp.processes.side_by_side import SideBySide
 
 _FEWEST_STEPS, _WINDOW_SECONDS = 10, 2.0
 _TUNING_ORDER = ("bf16", "fp16", "fp8", "tf32", "fp32")
-_WORTH_IT = 1.05
-_LOSS_TOLERANCE = 0.02
-_POOR_SCALING = 0.8
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,12 @@ class Result:
     scaling_efficiency: float | None
     all_reduce_share: float | None
     card_was_free: bool
+    gpu_busy: float | None = None
+    # Of a user's own model, for which the counts of tokens above are of examples.
+    examples_per_s: float | None = None
+    eligible_share: float | None = None  # of the FLOPs, by their dtype and sizes
+    tensor_core_share: float | None = None  # of the time in matmuls and convolutions, as the profiler saw it
+    unknown_share: float | None = None  # of the GPU's time
 
 
 def arms_of(
@@ -90,21 +95,34 @@ def run_benchmark(
         return measurement
 
     # Every arm gets the same batches, so without a number of steps the first arm finds one.
-    first = [] if steps else [measured(sized.pop(0), Request(_FEWEST_STEPS, repeats, _WINDOW_SECONDS))]
+    first = [] if steps else [measured(sized.pop(0), first_request(repeats))]
     request = Request(steps or first[0].window_steps, repeats)
     others = [in_background(functools.partial(measured, arm, request)) for arm in sized]
     return compare([*first, *(other.result() for other in others)])
 
 
-def compare(measurements: Sequence[Measurement]) -> list[Result]:
+def first_request(repeats: int, look_inside: bool = False) -> Request:
+    """For the arm that finds the number of steps in a window."""
+    return Request(_FEWEST_STEPS, repeats, _WINDOW_SECONDS, look_inside)
+
+
+def compare(measurements: Sequence[Measurement], counts_examples: bool = False) -> list[Result]:
     by_arm = {(each.precision, each.shape.replicas): each for each in measurements}
     return [
-        _result(each, by_arm.get(("fp32", count)), by_arm.get((precision, 1)))
+        _result(each, by_arm.get(("fp32", count)), by_arm.get((precision, 1)), counts_examples)
         for (precision, count), each in by_arm.items()
     ]
 
 
-def _result(measured: Measurement, fp32: Measurement | None, single: Measurement | None) -> Result:
+def _result(
+    measured: Measurement, fp32: Measurement | None, single: Measurement | None, counts_examples: bool
+) -> Result:
+    inspection, capability = measured.inspection, measured.capability
+    shares = (
+        time_shares(measured.profile, capability)
+        if measured.profile and measured.profile.kernels and capability
+        else None
+    )
     seconds, count = measured.median_seconds, measured.shape.replicas
     peak = total_peak_flops([gpu.name for gpu in measured.framework.gpus], measured.precision)
     loss = measured.loss if math.isfinite(measured.loss) else None
@@ -130,43 +148,9 @@ def _result(measured: Measurement, fp32: Measurement | None, single: Measurement
         scaling_efficiency=measured.tokens_per_s / (count * single.tokens_per_s) if single else None,
         all_reduce_share=measured.all_reduce_seconds / seconds if measured.all_reduce_seconds else None,
         card_was_free=measured.was_alone,
-    )
-
-
-def recommend(results: Sequence[Result], learning_rate: float) -> str:
-    most = max(result.num_gpus for result in results)
-    arms = [result for result in results if result.num_gpus == most]
-    sound = [arm for arm in arms if arm.loss is not None and abs(arm.loss_vs_fp32 or 0) <= _LOSS_TOLERANCE * arm.loss]
-    sentences = [f"Avoid {arm.precision}: its loss departs from fp32's." for arm in arms if arm not in sound]
-    if not sound:
-        return " ".join(sentences)
-    best = max(sound, key=lambda arm: arm.tokens_per_s)
-    bf16 = next((arm for arm in sound if arm.precision == "bf16"), None)
-    if best.precision == "fp16" and bf16 and best.tokens_per_s < _WORTH_IT * bf16.tokens_per_s:
-        best = bf16  # as fast, and needs no loss scaling
-    if best.speedup_vs_fp32 is None:
-        sentences.append(f"Use --precision {best.precision}. Add fp32 to --precisions to see its speed-up.")
-    elif best.speedup_vs_fp32 >= _WORTH_IT:
-        sentences.append(f"Use --precision {best.precision}: {best.speedup_vs_fp32:.2f} times as fast as true fp32.")
-    else:
-        sentences.append("Use --precision fp32: nothing timed here is clearly faster.")
-    if most > 1 and best.scaling_efficiency is not None:
-        sentences.append(_scaling_advice(best, learning_rate))
-    if not all(result.card_was_free for result in results):
-        sentences.append("Another process may have been using the card, so these figures may be low.")
-    return " ".join(sentences)
-
-
-def _scaling_advice(result: Result, learning_rate: float) -> str:
-    count, efficiency = result.num_gpus, result.scaling_efficiency or 0
-    text = f"{count} replicas give {efficiency * count:.2f} times the tokens/s of one."
-    if efficiency < _POOR_SCALING:
-        text += (
-            f" The all-reduce alone takes {result.all_reduce_share or 0:.0%} of a step; it runs once an update, so a "
-            "larger `train.effective_batch_tokens` shrinks its share."
-        )
-    return (
-        f"{text} The global batch is then {result.global_batch_tokens:,} tokens, {count} times one replica's, so "
-        f"steps/s does not rise: either fix `train.effective_batch_tokens`, or take 1/{count} of the steps and try "
-        f"`optimizer.learning_rate` near {learning_rate * math.sqrt(count):.2g} (the square-root rule for Adam)."
+        gpu_busy=measured.gpus[0].utilization if measured.gpus else None,
+        examples_per_s=measured.tokens_per_s if counts_examples else None,
+        eligible_share=eligible_share(inspection, measured.uses_tf32, capability) if inspection else None,
+        tensor_core_share=tensor_core_share(shares) if shares else None,
+        unknown_share=shares["unknown"] if shares else None,
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tfmp.benchmarks.subject import Step
 from tfmp.config import Config
 from tfmp.data.dataset import Dataset
 from tfmp.data.identity import is_present
@@ -11,6 +12,8 @@ from tfmp.data.stream import BatchShape
 from tfmp.data.synthetic import synthetic_dataset
 from tfmp.data.tokenizer import Tokenizers, Vocabulary, given_tokenizer_paths, read_tokenizer_files
 from tfmp.engines import Runtime
+from tfmp.engines.base import Engine
+from tfmp.precisions import PRECISIONS
 from tfmp.training.inputs import choose_tokenizers, prepare_training_data
 from tfmp.training.step.kernel_choice import KernelChoice
 
@@ -39,6 +42,15 @@ class Workload:
         shape = BatchShape.plan(tokens, train.effective_batch_tokens, replicas, width)
         return cls(config, runtime, vocabulary, folder, replace(shape, replicas=runtime.replicas))
 
+    @property
+    def memory_remedy(self) -> str:
+        return self.shape.memory_remedy
+
+    def start(self, engine: Engine) -> Step:
+        from tfmp.benchmarks.translation_step import TranslationStep
+
+        return TranslationStep(engine, self)
+
     def dataset(self) -> Dataset:
         if self.cache_folder:
             return Dataset.open(self.cache_folder, self.config.data)
@@ -46,7 +58,7 @@ class Workload:
 
     def with_precision(self, precision: str) -> "Workload":
         """With the reference kernels. fp32 is true fp32, in its sum across replicas too."""
-        changes: dict[str, Any] = {"kernels": "auto"} if precision in ("fp32", "tf32") else {}
+        changes: dict[str, Any] = {"kernels": "auto"} if not PRECISIONS[precision].is_mixed else {}
         changes |= {"reduce_in_16_bits": False} if precision == "fp32" else {}
         config = self.config.model_copy(update={"train": self.config.train.model_copy(update=changes)})
         return replace(self, config=config, runtime=self.runtime.with_precision(precision), kernels=KernelChoice())

@@ -3,24 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tfmp.checks.kernel_classes import classify, time_shares
+from tfmp.checks.kernel_classes import classify, tensor_core_share, time_shares
 from tfmp.checks.profile import Profile
 from tfmp.checks.verdict import Check
 from tfmp.config import Config
 from tfmp.engines.facts import Inspection, Matmul
 from tfmp.hardware.peaks import accelerated_precisions
 from tfmp.logs import format_gib
+from tfmp.precisions import PRECISIONS, precision_of
 
 MEMORY_MARGIN = 0.9  # the share of memory that a step may use, leaving room to evaluate and save
 
-_PRECISIONS = {
-    "float16": "fp16",
-    "bfloat16": "bf16",
-    "float32": "fp32",
-    "float8_e4m3fn": "fp8",
-    "float8_e5m2": "fp8",
-}
-_ALIGNMENT = {"fp16": 8, "bf16": 8, "tf32": 4, "fp8": 16}
 _NEARLY_ALL = 0.9
 _NEARLY_NONE = 0.01
 _MOSTLY_IDLE = 0.5
@@ -30,7 +23,9 @@ _TOP_KERNELS = 5
 def judge_step_placement(inspection: Inspection, devices: list[str]) -> Check:
     name = "step placement"
     if strays := [placement for placement in inspection.placements if placement.device not in devices]:
-        detail = "; ".join(f"{stray.dtype} {stray.op} runs on {stray.device}" for stray in strays)
+        detail = "; ".join(
+            f"{stray.dtype} {stray.op}{_of_layer(inspection, stray.layer)} runs on {stray.device}" for stray in strays
+        )
         remedy = (
             "Remove the device scope around it (tf.device, or JAX's compute_on or device_put to the CPU). "
             "If there is none, the framework lacks a GPU kernel for that dtype: upgrade it."
@@ -40,7 +35,7 @@ def judge_step_placement(inspection: Inspection, devices: list[str]) -> Check:
         return Check(
             name,
             "fail",
-            "no floating-point matmul was found",
+            "no floating-point matmul or convolution was found",
             "Pass the function that does the model's work.",
         )
     if unused := sorted(set(devices) - {placement.device for placement in inspection.placements}):
@@ -51,39 +46,62 @@ def judge_step_placement(inspection: Inspection, devices: list[str]) -> Check:
     return Check(name, "pass", f"every floating-point matmul runs on {' and '.join(devices)}")
 
 
-def _precision_of(matmul: Matmul, tf32: bool) -> str:
-    precision = _PRECISIONS.get(matmul.dtype, matmul.dtype)
-    return "tf32" if precision == "fp32" and tf32 else precision
+def _of_layer(inspection: Inspection, layer: int | None) -> str:
+    return "" if layer is None else f" of {inspection.name_of(layer)}"
 
 
 def judge_dtypes(inspection: Inspection, expected: str | None, tf32: bool) -> Check:
+    name = "matmul dtypes"
     flops: Counter[str] = Counter()
     for matmul in inspection.matmuls:
-        flops[_precision_of(matmul, tf32)] += matmul.flops
-    if not flops.total():
-        return Check("matmul dtypes", "skipped", "no matmul has a static shape")
-    shares = ", ".join(f"{share / flops.total():.1%} {precision}" for precision, share in flops.most_common())
-    detail = f"{shares} of {flops.total() / 1e9:,.2f} GFLOP"
-    wide = flops["fp32"] + flops["tf32"]
-    is_mixed = expected in ("fp16", "bf16", "fp8") or (expected is None and wide < flops.total())
+        flops[precision_of(matmul.dtype, tf32)] += matmul.flops
+    shares = ", ".join(f"{share / flops.total():.1%} {precision}" for precision, share in (+flops).most_common())
+    lines = [f"{shares} of {flops.total() / 1e9:,.2f} GFLOP" if shares else "no matmul could be counted"]
+    lines += [f"unknown: {each.op}{_of_layer(inspection, each.layer)}, as {each.reason}" for each in inspection.unknown]
+    detail = "\n".join(lines)
+    wide = flops["fp32"] + flops["tf32"] + flops["float64"]
+    is_mixed = PRECISIONS[expected].is_mixed if expected else wide < flops.total()
     if is_mixed and wide > (1 - _NEARLY_ALL) * flops.total():
         remedy = "One fp32 operand makes a whole matmul fp32. Cast both to the layer's compute_dtype."
-        return Check("matmul dtypes", "warn", detail, remedy)
-    return Check("matmul dtypes", "pass", detail)
+        return Check(name, "warn", detail, remedy)
+    if not is_mixed and wide < flops.total():
+        return Check(name, "warn", detail, f"So this is not {expected}. Remove the 16-bit dtypes that the model sets.")
+    if inspection.unknown:
+        remedy = "The shares leave that work out. Give it static shapes and lengths, or see the observed kernels."
+        return Check(name, "warn", detail, remedy)
+    return Check(name, "pass" if shares else "skipped", detail)
+
+
+def alignment_for(matmul: Matmul, tf32: bool, capability: tuple[int, int] | None) -> int | None:
+    """None where tensor cores do not take its precision. With no capability, for a card that accelerates all."""
+    precision = precision_of(matmul.dtype, tf32)
+    is_accelerated = precision in (accelerated_precisions(capability) if capability else PRECISIONS)
+    return PRECISIONS[precision].alignment if is_accelerated else None
+
+
+def eligible_share(inspection: Inspection, tf32: bool, capability: tuple[int, int] | None) -> float | None:
+    eligible = sum(
+        matmul.flops
+        for matmul in inspection.matmuls
+        if (unit := alignment_for(matmul, tf32, capability))
+        and not (matmul.is_depthwise or matmul.misaligned_sizes(unit))
+    )
+    total = sum(matmul.flops for matmul in inspection.matmuls)
+    return eligible / total if total else None
 
 
 def judge_eligible(
     inspection: Inspection, tf32: bool, capability: tuple[int, int] | None, config: Config | None
 ) -> Check:
-    """With no capability, judges for a card that accelerates everything."""
     name = "tensor cores eligible"
-    accelerated = accelerated_precisions(capability) if capability else list(_ALIGNMENT)
-    candidates = [(m, _ALIGNMENT[p]) for m in inspection.matmuls if (p := _precision_of(m, tf32)) in accelerated]
+    candidates = [(matmul, unit) for matmul in inspection.matmuls if (unit := alignment_for(matmul, tf32, capability))]
     if not candidates:
         return Check(name, "skipped", "no matmul is in a precision that tensor cores take on this card")
-    aligned = sum(m.flops for m, unit in candidates if not (m.m % unit or m.n % unit or m.k % unit))
-    detail = f"{aligned / sum(m.flops for m in inspection.matmuls):.1%} of matmul FLOPs have the dtype and alignment"
-    odd = sorted({size for m, unit in candidates for size in (m.m, m.n, m.k) if size % unit})
+    detail = f"{eligible_share(inspection, tf32, capability) or 0:.1%} of matmul FLOPs have the dtype and alignment"
+    odd = sorted({size for matmul, unit in candidates for size in matmul.misaligned_sizes(unit)})
+    if not odd and inspection.unknown:
+        remedy = "See the row on matmul dtypes for what could not be counted."
+        return Check(name, "warn", f"{detail}, of those that could be counted", remedy)
     if not odd:
         return Check(name, "pass", detail)
     unit = min(unit for _, unit in candidates)
@@ -121,7 +139,7 @@ def judge_observed(
         return Check(name, "warn", f"the profiler saw no GPU kernel{counter}", remedy)
     shares = time_shares(profile, capability)
     matmul_time = shares["tensor cores"] + shares["other matmuls"]
-    used = shares["tensor cores"] / matmul_time if matmul_time else 0.0
+    used = tensor_core_share(shares)
     total = sum(kernel.seconds for kernel in profile.kernels) + profile.idle_seconds
     detail = "\n".join(
         [
@@ -146,10 +164,12 @@ def judge_observed(
     return Check(name, "pass", detail)
 
 
-def judge_memory(peak: int | None, limit: int | None, batch_tokens: int) -> Check:
+def judge_memory(peak: int | None, limit: int | None, batch_tokens: int | None) -> Check:
     if peak is None:
         return Check("memory", "skipped", "not measured on a CPU")
-    detail = f"peak {format_gib(peak)}" + (f" of {format_gib(limit)}" if limit else "") + f" at {batch_tokens:,} tokens"
+    detail = f"peak {format_gib(peak)}" + (f" of {format_gib(limit)}" if limit else "")
+    detail += f" at {batch_tokens:,} tokens" if batch_tokens else ""
     if limit and peak > MEMORY_MARGIN * limit:
-        return Check("memory", "warn", detail, "Little is left. Lower `train.batch_tokens`, or set it to auto.")
+        remedy = "Lower `train.batch_tokens`, or set it to auto" if batch_tokens else "Take a smaller batch"
+        return Check("memory", "warn", detail, f"Little is left. {remedy}.")
     return Check("memory", "pass", detail)

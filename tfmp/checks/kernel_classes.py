@@ -4,10 +4,10 @@ import re
 
 from tfmp.checks.profile import Kernel, Profile
 from tfmp.hardware.peaks import accelerated_precisions
+from tfmp.precisions import precision_of
 
 CLASSES = ("tensor cores", "other matmuls", "memory-bound", "communication", "idle", "unknown")
 
-_HLO_PRECISIONS = {"f16": "fp16", "bf16": "bf16", "tf32": "tf32", "f8e4m3fn": "fp8", "f8e5m2": "fp8"}
 # In order. Names mislead: `sm80_xmma_gemm_f32f32_..._ffma` has "xmma" in it and uses no tensor core.
 _KNOWN_NAMES = (
     ("communication", r"nccl|MemcpyP2P|MemcpyPtoP"),
@@ -26,7 +26,7 @@ def classify(kernel: Kernel, capability: tuple[int, int]) -> str:
     if kernel.hlo_dot == "none":
         return "communication" if re.match(r"all_(reduce|gather)", kernel.name) else "memory-bound"
     if kernel.hlo_dot:
-        precision = _HLO_PRECISIONS.get(kernel.hlo_dot)
+        precision = precision_of(kernel.hlo_dot)
         return "tensor cores" if precision in accelerated_precisions(capability) else "other matmuls"
     return next((kind for kind, pattern in _KNOWN_NAMES if re.search(pattern, kernel.name)), "unknown")
 
@@ -36,3 +36,9 @@ def time_shares(profile: Profile, capability: tuple[int, int]) -> dict[str, floa
     for kernel in profile.kernels:
         seconds[classify(kernel, capability)] += kernel.seconds
     return {kind: value / sum(seconds.values()) for kind, value in seconds.items()}
+
+
+def tensor_core_share(shares: dict[str, float]) -> float:
+    """Of the time in matmuls and convolutions."""
+    matmul_time = shares["tensor cores"] + shares["other matmuls"]
+    return shares["tensor cores"] / matmul_time if matmul_time else 0.0

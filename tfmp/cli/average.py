@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from tfmp.cli.options import positive
-from tfmp.logs import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,10 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tfmp.checkpoints.averaging import average_checkpoints
-    from tfmp.checkpoints.run_directory import RunDirectory
+    from tfmp.api.runs import average
 
-    directory = RunDirectory.existing(options.model_dir)
-    steps = average_checkpoints(directory, options.last)
-    log.info(f"Averaged steps {', '.join(map(str, steps))}")
-    print(directory.average_folder)
+    print(average(options.model_dir, options.last))

@@ -4,8 +4,6 @@ import argparse
 from pathlib import Path
 
 from tfmp.cli.options import add_checkpoint_flags
-from tfmp.errors import InputError
-from tfmp.logs import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,17 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.format == "keras" and options.quantization != "float32":
-        raise InputError("--quantization applies to --format ctranslate2 only. Leave it out.")
+    from tfmp.api.runs import export
 
-    from tfmp.checkpoints.trained import open_trained
-    from tfmp.engines import Runtime, open_engine
-    from tfmp.engines.opening import choose_backend
-
-    trained = open_trained(options.model_dir, options.checkpoint, options.raw_weights)
-    open_engine(Runtime(choose_backend(options.backend)))
-    from tfmp.export.folder import export  # imports Keras, so after the engine
-
-    export(trained, options.format, options.output_dir, options.quantization)
-    log.info(f"Exported {trained.description}")
+    export(
+        options.model_dir,
+        options.format,
+        options.output_dir,
+        checkpoint=options.checkpoint,
+        raw_weights=options.raw_weights,
+        quantization=options.quantization,
+        backend=options.backend,
+    )
     print(options.output_dir)

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tfmp.importers.opennmt.importing import Request, import_opennmt
+    from tfmp.api.import_opennmt import Request, import_opennmt
 
     imported = import_opennmt(
         Request(

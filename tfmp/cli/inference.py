@@ -12,11 +12,9 @@ from tfmp.cli.options import (
     given_flags,
     positive,
 )
-from tfmp.logs import log
 
 if TYPE_CHECKING:
-    from tfmp.config import DecodingConfig
-    from tfmp.decoding.loaded import LoadedModel
+    from tfmp.api.inference import ModelChoice
 
 _SEARCH_FLAGS = ("beam_size", "batch_size", "length_penalty", "max_input_length", "max_output_length")
 
@@ -45,24 +43,12 @@ def add_pair_flags(parser: argparse.ArgumentParser, several_targets: bool = Fals
     parser.add_argument("--max_scored_length", type=positive, metavar="N", help="refuse a pair with more tokens a side")
 
 
-def load_model(options: argparse.Namespace) -> "LoadedModel":
-    """Precision and device come from the flags alone, however the model was trained."""
-    from tfmp.checkpoints.trained import open_trained
-    from tfmp.config import load_config
-    from tfmp.decoding.loaded import LoadedModel
-    from tfmp.engines.choosing import choose_inference_runtime
-    from tfmp.engines.runtime import ENGINE_NAMES
-    from tfmp.hardware.cards import survey_cards
+def model_choice(options: argparse.Namespace) -> "ModelChoice":
+    from tfmp.api.inference import ModelChoice
 
-    wishes = load_config([], flags=given_flags(options, ("precision", "tf32", "backend", "device")))
-    runtime = choose_inference_runtime(wishes, options.mixed_precision, survey_cards())
-    trained = open_trained(options.model_dir, options.checkpoint, options.raw_weights)
-    log.info(
-        f"Using {trained.description}, in {runtime.precision} with {ENGINE_NAMES[runtime.backend]} "
-        f"on the {runtime.device.upper()}"
-    )
-    return LoadedModel(trained, runtime)
+    settings = given_flags(options, ("precision", "tf32", "backend", "device"))
+    return ModelChoice(options.model_dir, options.checkpoint, options.raw_weights, options.mixed_precision, settings)
 
 
-def search_settings(options: argparse.Namespace, loaded: "LoadedModel") -> "DecodingConfig":
-    return loaded.search_settings(given_flags(options, _SEARCH_FLAGS))
+def search_flags(options: argparse.Namespace) -> dict[str, Any]:
+    return given_flags(options, _SEARCH_FLAGS)

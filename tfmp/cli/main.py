@@ -14,6 +14,7 @@ from absl.flags import argparse_flags
 
 import tfmp
 from tfmp.cli.output import CheckedOutput, ReaderGoneError
+from tfmp.environment import set_up_environment
 from tfmp.errors import StoppedError, TfmpError, explaining_system_errors
 from tfmp.logs import log
 from tfmp.signals import heeding_interrupts, interrupt_on_signals, stop_signals
@@ -51,8 +52,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number cards as nvidia-smi and NVML do
-    os.environ.pop("TF_USE_LEGACY_KERAS", None)  # some containers set it, and tfmp uses Keras 3
+    set_up_environment(os.environ)
     try:
         with heeding_interrupts(), explaining_system_errors():
             options = build_parser().parse_args(arguments)

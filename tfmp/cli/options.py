@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfmp.errors import InputError
+from tfmp.precisions import PRECISIONS
 
 if TYPE_CHECKING:
+    from tfmp.benchmarks.model_function import ModelFunction
     from tfmp.config import Config
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8")
 _CONFIG_FLAGS = ("model_dir", "seed", "precision", "tf32", "backend", "device", "num_gpus")
 
 
@@ -56,7 +57,7 @@ def add_device_flags(parser: argparse.ArgumentParser, replicas: bool = True) -> 
 
 
 def add_precision_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--precision", choices=PRECISIONS, help="fp32, the default, is true fp32 with TF32 off")
+    parser.add_argument("--precision", choices=list(PRECISIONS), help="fp32, the default, is true fp32 with TF32 off")
     parser.add_argument("--mixed_precision", action="store_true", help="bf16, or fp16 on a card that lacks it")
     parser.add_argument("--tf32", action="store_const", const=True, help="let fp32 matmuls use TF32")
     parser.add_argument("--notf32", dest="tf32", action="store_const", const=False, help="do not")
@@ -72,6 +73,14 @@ def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--raw_weights", action="store_true", help="not the moving average, where the run keeps one")
 
 
+def add_own_model_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        metavar="FILE.py:FUNCTION",
+        help="your own Keras model: the function returns it compiled, and a tuple of what train_on_batch takes",
+    )
+
+
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -85,15 +94,14 @@ def given_flags(options: argparse.Namespace, names: tuple[str, ...] = _CONFIG_FL
 
 
 def config_from(options: argparse.Namespace) -> "Config":
-    from tfmp.config import load_config
+    from tfmp.api.configs import read_config
 
-    config = load_config(options.config or [], options.set, given_flags(options))
-    from tfmp.training.inputs import with_inherited_settings
-
-    return with_inherited_settings(config)
+    return read_config(options.config, options.set, given_flags(options))
 
 
-def require_model_dir(config: "Config") -> Path:
-    if config.model_dir is None:
-        raise InputError("There is no run directory. Set `model_dir` in the config, or pass --model_dir.")
-    return config.model_dir
+def model_function_from(options: argparse.Namespace) -> "ModelFunction | None":
+    from tfmp.benchmarks.model_function import ModelFunction
+
+    if options.model and options.config:
+        raise InputError("--model and --config each name a model. Pass one of them.")
+    return ModelFunction.in_file(options.model) if options.model else None

@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-from tfmp.errors import InputError
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="run directories")
@@ -12,12 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.output.suffix.lower() not in (".html", ".htm"):  # so a slip cannot overwrite a run's own file
-        raise InputError(f"--output {options.output} is not an HTML file. Give a name that ends in .html.")
+    from tfmp.api.runs import report
 
-    from tfmp.files import write_atomically
-    from tfmp.report.history import read_histories
-    from tfmp.report.page import render
-
-    write_atomically(options.output, render(read_histories(options.runs)))
+    report(options.runs, options.output)
     print(options.output)

@@ -1,19 +1,12 @@
 """Translate a file or a pipe, line for line."""
 
 import argparse
-import io
-import sys
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
-from tfmp.api.output_file import opened_output, refuse_writing_over
-from tfmp.cli.inference import add_model_flags, add_search_flags, load_model, search_settings
+from tfmp.cli.inference import add_model_flags, add_search_flags, model_choice, search_flags
 from tfmp.cli.options import Once, positive
-from tfmp.errors import InputError
-from tfmp.logs import format_duration, log
 
 if TYPE_CHECKING:
     from tfmp.decoding.translation import Translation
@@ -29,28 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tfmp.data.readers.lines import line_groups, open_bytes
+    from tfmp.api.inference import translate_file
 
-    with ExitStack() as files:
-        source = files.enter_context(open_bytes(options.input)) if options.input else sys.stdin.buffer
-        refuse_writing_over(cast(IO[bytes], source), options.output)
-        loaded = load_model(options)
-        settings = search_settings(options, loaded)
-        if options.n_best > settings.beam_size:
-            raise InputError(
-                f"--n_best is {options.n_best}, more than the beam ({settings.beam_size}). Raise --beam_size."
-            )
-        write = files.enter_context(opened_output(options.output))
-        done, seconds = 0, 0.0
-        for lines in line_groups(cast(io.BufferedIOBase, source), str(options.input or "stdin")):
-            began = time.perf_counter()
-            results = loaded.decoder.translate(loaded.weights, lines, settings, first_line=done + 1)
-            done, seconds = done + len(lines), seconds + time.perf_counter() - began
-            write("".join("\t".join(_fields(found, options)) + "\n" for found in results))
-    log.info(
-        f"Translated {done:,} line(s) in {format_duration(seconds)}, of which the first batch of each of "
-        f"{len(loaded.decoder.shapes)} shape(s), compiling, took {format_duration(loaded.decoder.first_run_seconds)}"
-    )
+    def as_line(hypotheses: list["Translation"]) -> str:
+        return "\t".join(_fields(hypotheses, options))
+
+    translate_file(model_choice(options), options.input, options.output, search_flags(options), options.n_best, as_line)
 
 
 def _fields(hypotheses: list["Translation"], options: argparse.Namespace) -> Iterator[str]:

@@ -42,7 +42,7 @@ class Ending:
 _INTERRUPTED = Ending(StoppedError.exit_code, "Stopped by a signal. Run the same command to go on.")
 
 
-def run_as_worker(member: Membership, timeout: float, work: Callable[[Team], None]) -> Ending:
+def run_as_worker(member: Membership, timeout: float, work: Callable[[Team], object]) -> Ending:
     """Call it before a framework loads or a thread starts, since it forks."""
     training, supervising = join(member)
     from_child, to_parent = map(Link, socket.socketpair())
@@ -55,7 +55,7 @@ def run_as_worker(member: Membership, timeout: float, work: Callable[[Team], Non
     return _Supervisor(member.index, timeout, child, from_child, supervising).run()
 
 
-def _serve(work: Callable[[Team], None], team: Team, parent: Link) -> NoReturn:
+def _serve(work: Callable[[Team], object], team: Team, parent: Link) -> NoReturn:
     try:
         os.setsid()  # so that Ctrl-C comes once, through the supervisor
         if sys.platform == "linux":  # a killed supervisor must not leave this on the GPU
@@ -68,7 +68,7 @@ def _serve(work: Callable[[Team], None], team: Team, parent: Link) -> NoReturn:
         os._exit(_BUG)
 
 
-def _outcome(work: Callable[[Team], None], team: Team) -> Ending | None:
+def _outcome(work: Callable[[Team], object], team: Team) -> Ending | None:
     """None for what all workers reach together: the chief announces that, once it has finished writing."""
     try:
         try:

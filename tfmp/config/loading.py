@@ -29,13 +29,19 @@ _OPENNMT_KEYS = (
 
 
 def load_config(
-    names: Sequence[str | Path], overrides: Sequence[str] = (), flags: Mapping[str, Any] | None = None
+    sources: Sequence[str | Path | Mapping[str, Any]],
+    overrides: Sequence[str] = (),
+    flags: Mapping[str, Any] | None = None,
 ) -> Config:
-    """Files first, then `key=value` overrides, then flags, which are top-level keys."""
+    """Files and dicts first, then `key=value` overrides, then flags, which are top-level keys."""
     merged = Tree({})
-    for name in names:
-        path, base = find_config(name)
-        tree = read_yaml(path)
+    names = [source for source in sources if not isinstance(source, Mapping)]
+    for source in sources:
+        if isinstance(source, Mapping):
+            tree, base = _tree_of(source), Path.cwd()
+        else:
+            path, base = find_config(source)
+            tree = read_yaml(path)
         _refuse_opennmt(tree, names)
         merged.value = _merge(merged.value, _resolve_paths(tree.value, (), base), ())
         merged.origins |= tree.origins
@@ -64,6 +70,21 @@ def dump_config(config: Config) -> str:
     text = io.StringIO()
     yaml.dump(config.model_dump(mode="json", exclude_none=True, exclude={"model": ignored}), text)
     return text.getvalue()
+
+
+def _tree_of(given: Mapping[str, Any]) -> Tree:
+    """A copy as YAML would give it, since merging changes it."""
+    origins: dict[KeyPath, str] = {}
+
+    def plain(value: Any, path: KeyPath) -> Any:
+        origins[path] = "the config dict"
+        if isinstance(value, Mapping):
+            return {key: plain(item, (*path, key)) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item, (*path, index)) for index, item in enumerate(value)]
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    return Tree(plain(given, ()), origins)
 
 
 def _refuse_opennmt(tree: Tree, names: Sequence[str | Path]) -> None:

@@ -51,6 +51,13 @@ class BatchShape:
     def total_tokens(self) -> int:
         return self.total_rows * self.width
 
+    @property
+    def memory_remedy(self) -> str:
+        return (
+            f"Lower `train.batch_tokens` ({self.batch_tokens:,} now) or set it to auto; "
+            "`train.effective_batch_tokens` keeps the update's size."
+        )
+
     def __str__(self) -> str:
         return (
             f"{self.total_tokens:,} slots a side an update = {self.replicas} replica(s) x "

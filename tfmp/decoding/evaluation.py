@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfmp.config import DecodingConfig
 from tfmp.data.tokenizer import Tokenizers
-from tfmp.decoding.decoder import Decoder
 from tfmp.decoding.metrics import TextMetrics
 from tfmp.decoding.scorer import Scorer, encode_pairs
 from tfmp.engines.base import Group
+
+if TYPE_CHECKING:
+    from tfmp.decoding.decoder import Decoder
 
 
 class EvaluationSet:
@@ -27,7 +29,7 @@ class EvaluationSet:
         self.encoded = encode_pairs(tokenizers, pairs)
         self._text_metrics = text_metrics
 
-    def evaluate(self, weights: Group, scorer: Scorer, decoder: Decoder, settings: DecodingConfig) -> dict[str, Any]:
+    def evaluate(self, weights: Group, scorer: Scorer, decoder: "Decoder", settings: DecodingConfig) -> dict[str, Any]:
         """The loss is in nats a target token, with no label smoothing."""
         loss = -float(scorer.score(weights, self.encoded).sum()) / sum(len(target) for _, target in self.encoded)
         results = {"pairs": len(self.pairs), "loss": loss, "perplexity": math.exp(min(loss, 700))}

@@ -1,11 +1,12 @@
 """A trained model on a device, ready to translate and score."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tfmp.checkpoints.trained import Trained
 from tfmp.config import DecodingConfig, load_config
+from tfmp.decoding.scorer import Scorer, encode_pairs
 from tfmp.engines import Runtime, open_engine
 from tfmp.engines.remedies import cuda_remedy
 from tfmp.errors import HardwareError, InputError
@@ -22,9 +23,7 @@ class LoadedModel:
             self.engine = open_engine(replace(runtime, replicas=1, shares_card=True), configure)
         except HardwareError as error:
             raise HardwareError(f"{error} {cuda_remedy(runtime.backend)} --device cpu needs none.") from error
-        # These import Keras, which has to wait for the engine to choose its backend.
         from tfmp.decoding.decoder import Decoder
-        from tfmp.decoding.scorer import Scorer
         from tfmp.models.model import build_model
 
         self.config, self.tokenizers = trained.config, trained.tokenizers
@@ -34,6 +33,9 @@ class LoadedModel:
         trained_length = self.config.data.max_length
         self.decoder = Decoder(self.engine, self.model, self.tokenizers, trained_length, _SEARCH_SLOTS[runtime.device])
         self.scorer = Scorer(self.engine, self.model, trained_length, _SCORING_SLOTS)
+
+    def score(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
+        return [float(score) for score in self.scorer.score(self.weights, encode_pairs(self.tokenizers, pairs))]
 
     def search_settings(self, changes: Mapping[str, Any]) -> DecodingConfig:
         """The run's own, but for the changes that are not None."""

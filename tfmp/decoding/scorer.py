@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from tfmp.data.packing import pack
 from tfmp.data.rows import Plane, rows_from_pairs
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.engines.base import Engine, Group, Tensor
-from tfmp.models import TranslationModel
+
+if TYPE_CHECKING:
+    from tfmp.models import TranslationModel
 
 EncodedPair = tuple[list[int], list[int]]
 
@@ -22,7 +25,7 @@ def encode_pairs(tokenizers: Tokenizers, pairs: Sequence[tuple[str, str]]) -> li
 
 
 class Scorer:
-    def __init__(self, engine: Engine, model: TranslationModel, width: int, token_budget: int) -> None:
+    def __init__(self, engine: Engine, model: "TranslationModel", width: int, token_budget: int) -> None:
         self.shapes: set[tuple[int, int]] = set()
         self.before_batch: Callable[[], None] = lambda: None
         self._engine = engine

@@ -134,6 +134,14 @@ class Engine(ABC):
         """From f(*inputs) to g(upstream, *inputs), which gives f's output and the inputs' gradients."""
 
     @abstractmethod
+    def name_scope(self, name: str) -> AbstractContextManager[Any]:
+        """Marks the operations that are traced in the block, and those of their gradient."""
+
+    @abstractmethod
+    def keras_step(self, model: Any, batch: Any) -> tuple[Callable[..., Any], Sequence[Any]]:
+        """What a built model's `train_on_batch` runs, as a compiled function and its arguments, to be inspected."""
+
+    @abstractmethod
     def inspect(self, compiled: Callable[..., Any], arguments: Sequence[Any]) -> Inspection:
         """`compiled` must not have been called yet. It may be run once."""
 
@@ -159,18 +167,9 @@ class Engine(ABC):
     @abstractmethod
     def is_out_of_memory(self, error: Exception) -> bool: ...
 
-    @contextmanager
-    def own_settings(self) -> Iterator[None]:
+    @abstractmethod
+    def own_settings(self) -> AbstractContextManager[Any]:
         """Applies this runtime's TF32 setting for the block, inside a program that has its own."""
-        theirs = self.tf32_is_on()
-        if theirs == self.runtime.tf32:
-            yield
-            return
-        self.set_tf32(self.runtime.tf32)
-        try:
-            yield
-        finally:
-            self.set_tf32(theirs)
 
     @contextmanager
     def explaining_memory_errors(self, remedy: str) -> Iterator[None]:

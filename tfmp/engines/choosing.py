@@ -11,6 +11,7 @@ from tfmp.errors import HardwareError, InputError
 from tfmp.hardware.cards import Survey, cuda_capabilities
 from tfmp.hardware.peaks import accelerated_precisions, first_capability
 from tfmp.logs import log
+from tfmp.precisions import PRECISIONS
 
 Capability = tuple[int, int]
 # The TensorFlow whose XLA was timed on a CPU: it makes training faster there, and searching slower.
@@ -28,7 +29,7 @@ def choose_runtime(config: Config, mixed: bool, survey: Survey, workers: int = 1
     capabilities = [] if config.device == "cpu" else visible_capabilities(survey)
     oldest = min(capabilities[: config.num_gpus], default=None)
     precision, reason = str(config.precision), ""
-    if mixed and precision in ("fp32", "tf32"):
+    if mixed and not PRECISIONS[precision].is_mixed:
         precision, reason = _mixed_precision_for(oldest)
     elif precision == "fp32" and config.tf32:
         precision = "tf32"
@@ -57,6 +58,14 @@ def choose_inference_runtime(config: Config, mixed: bool, survey: Survey) -> Run
     if config.precision == "fp8":
         log.warning("fp8 is for training only, so this runs in bf16, as evaluation in an fp8 run does.")
         config = config.model_copy(update={"precision": "bf16"})
+    return choose_runtime(config, mixed, survey)[0]
+
+
+def choose_own_model_runtime(config: Config, mixed: bool, survey: Survey) -> Runtime:
+    if config.precision == "fp8":
+        raise InputError("fp8 needs tfmp's own kernels, so it cannot run your model. Choose fp16 or bf16.")
+    if config.num_gpus > 1:
+        raise InputError("Your own model is measured on one GPU. Leave out --num_gpus.")
     return choose_runtime(config, mixed, survey)[0]
 
 

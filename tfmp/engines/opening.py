@@ -12,6 +12,7 @@ from importlib import metadata
 
 from tfmp.engines.base import Engine
 from tfmp.engines.runtime import ENGINE_NAMES, Runtime
+from tfmp.environment import restoring_environment
 from tfmp.errors import HardwareError, InputError
 from tfmp.logs import log, stderr_diverted_to
 
@@ -47,7 +48,10 @@ def loaded_backend() -> str | None:
 
 
 def open_engine(runtime: Runtime, configure: bool = True) -> Engine:
-    """Without `configure`, the framework's devices and settings stay as the calling program set them."""
+    """Activates the backend: any module that imports Keras can be imported after this call, and none before it.
+
+    Without `configure`, the framework's devices and settings stay as the calling program set them.
+    """
     if loaded_backend() not in (None, runtime.backend):
         raise InputError(
             f"Keras is already loaded with its {loaded_backend()} backend. Use that one, or set "
@@ -66,6 +70,16 @@ def open_engine(runtime: Runtime, configure: bool = True) -> Engine:
         from tfmp.engines.tensorflow.engine import TensorFlowEngine
 
         return TensorFlowEngine(runtime, configure)
+
+
+@contextmanager
+def as_guest() -> Iterator[None]:
+    """For opening an engine in someone else's program. If that starts a framework, it takes memory as it needs it."""
+    sharing = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    with restoring_environment("KERAS_BACKEND", *sharing):
+        if loaded_backend() is None:
+            os.environ.update(sharing | dict(os.environ))
+        yield
 
 
 def load_framework(backend: str) -> None:

@@ -26,6 +26,7 @@ class Runtime:
     peers: Peers | None = None
     xla_for_training: bool = False  # even without `xla`
     memory_limit: int | None = None  # the bytes that the allocator may take on each GPU, if not the framework's choice
+    soft_placement: bool = False  # TensorFlow's default, which quietly moves to the CPU what a GPU cannot run
 
     @property
     def trains_with_xla(self) -> bool:

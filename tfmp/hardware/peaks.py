@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-_FIRST_CAPABILITY = {"fp32": (0, 0), "fp16": (7, 0), "tf32": (8, 0), "bf16": (8, 0), "fp8": (8, 9)}
+from tfmp.precisions import PRECISIONS
 
 # Dense TFLOP/s with fp32 accumulation: fp32, TF32, 16-bit, fp8. The first pattern that matches wins.
 _PEAKS: dict[str, tuple[float, float | None, float, float | None]] = {
@@ -32,11 +32,11 @@ _PEAKS: dict[str, tuple[float, float | None, float, float | None]] = {
 
 def accelerated_precisions(capability: tuple[int, int]) -> list[str]:
     """The precisions that run on this compute capability's tensor cores."""
-    return [name for name, first in _FIRST_CAPABILITY.items() if name != "fp32" and capability >= first]
+    return [name for name, each in PRECISIONS.items() if each.alignment and capability >= each.first_capability]
 
 
 def first_capability(precision: str) -> str:
-    return ".".join(map(str, _FIRST_CAPABILITY[precision]))
+    return ".".join(map(str, PRECISIONS[precision].first_capability))
 
 
 def peak_flops(card_name: str, precision: str) -> float | None:

@@ -19,9 +19,7 @@ from tfmp.kernels.tensors import to_float32
 from tfmp.models.context import INFERENCE, Pass, Rows, Step
 from tfmp.models.layers import Embedding, padded_vocabulary, position_table
 from tfmp.models.stack import Stack
-
-POLICIES = {"fp32": "float32", "tf32": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"}
-POLICIES["fp8"] = POLICIES["bf16"]  # the kernels take the dense layers down from there
+from tfmp.precisions import PRECISIONS
 
 
 @keras.saving.register_keras_serializable(package="tfmp")
@@ -181,5 +179,5 @@ def build_model(settings: ModelConfig, vocabulary: Vocabulary, precision: str) -
     """A model whose variables hold no memory. Give it values with `using`."""
     with keras.StatelessScope(initialize_variables=False):
         return TranslationModel(
-            settings, vocabulary.source_size, vocabulary.target_size, vocabulary.start_id, POLICIES[precision]
+            settings, vocabulary.source_size, vocabulary.target_size, vocabulary.start_id, PRECISIONS[precision].policy
         )

@@ -18,6 +18,7 @@ from tfmp.processes.turns import Seat
 
 Result = TypeVar("Result")
 
+WHOLE_CARD = 2**60  # the need of work whose memory cannot be predicted
 _CONTEXT = 3 * 2**28  # what CUDA and its libraries take in each process, outside the framework's allocator
 _LEFT_BY_FRAMEWORKS = 2 * 2**30  # of the free memory, by an allocator that takes all it can
 _ALLOWANCE = 1.1  # for a prediction's error

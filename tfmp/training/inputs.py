@@ -7,7 +7,7 @@ from typing import Any
 
 from tfmp.checkpoints.manifest import architecture_of
 from tfmp.checkpoints.run_directory import RunDirectory
-from tfmp.checkpoints.store import MANIFEST_NAME
+from tfmp.checkpoints.store import MANIFEST_NAME, Arrays
 from tfmp.checkpoints.trained import Trained, open_trained
 from tfmp.config import Config, DataConfig, ModelConfig
 from tfmp.data.dataset import Dataset, prepare_dataset
@@ -154,6 +154,18 @@ def _unmet_settings(data: DataConfig, tokenizers: Tokenizers) -> Iterator[str]:
         yield "byte_fallback"
     if data.normalization not in (None, "nfkc" if tokenizers.target.normalizes else "none"):
         yield "normalization"
+
+
+def weights_to_start_from(config: Config, shapes: dict[str, tuple[int, ...]]) -> Arrays | None:
+    """The run's newest, or its parent's. None for a new run, and for weights of another shape."""
+    run = RunDirectory(config.model_dir) if config.model_dir else None
+    if run and run.steps():
+        weights = run.newest_intact(("weights",)).state["weights"]
+    elif config.train.init_from:
+        weights = open_parent(config.train.init_from).weights
+    else:
+        return None
+    return weights if {name: value.shape for name, value in weights.items()} == shapes else None
 
 
 def _parent_run(path: Path) -> Path:

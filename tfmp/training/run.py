@@ -19,7 +19,7 @@ from tfmp.training.metrics.summary import describe_step
 from tfmp.training.metrics.throughput import Yardsticks
 from tfmp.training.plan import Plan
 from tfmp.training.session import Session
-from tfmp.training.step.program import TrainingStep, memory_remedy
+from tfmp.training.step.program import TrainingStep
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def train(
     watched = runtime.replicas if runtime.device == "gpu" and config.train.monitor_gpus else 0
     with (
         stop_requests() as stop,
-        engine.explaining_memory_errors(memory_remedy(shape)),
+        engine.explaining_memory_errors(shape.memory_remedy),
         closing(GpuMonitor(preflight.survey, watched)) as monitor,
     ):
         for line in describe_step(step, preflight.survey, preflight.mixed_reason):

@@ -12,9 +12,11 @@ from tfmp.cluster.team import Team
 from tfmp.data.stream import Batch, BatchShape, RowStream
 from tfmp.decoding.evaluation import describe_evaluation
 from tfmp.engines.base import Tensor
-from tfmp.errors import DivergedError, StoppedError
+from tfmp.errors import StoppedError
 from tfmp.hardware.monitor import GpuMonitor, tokens_per_joule
 from tfmp.logs import format_duration, log, waiting_for
+from tfmp.training.divergence import MOST_SKIPS, divergence
+from tfmp.training.metrics.events import TrainEvent
 from tfmp.training.metrics.reporter import Reporter, SilentReporter
 from tfmp.training.metrics.throughput import Clock, Window, Yardsticks, sparing_garbage_collection
 from tfmp.training.plan import Plan
@@ -23,7 +25,6 @@ from tfmp.training.step.schedule import learning_rate
 from tfmp.training.step.update import StepMetrics
 from tfmp.training.validation import Validator, judge
 
-MOST_SKIPS_IN_A_ROW = 32  # enough for a dynamic scale to fall from its largest value to its smallest
 _SIGNAL_POLL_SECONDS = 0.1
 
 
@@ -97,7 +98,8 @@ class Session:
         self.progress.training_seconds += seconds
         fields, self._window = self._window.summary(seconds, self._yardsticks), Window()
         rate = fields["steps_per_s"]
-        fields |= {
+        event: TrainEvent = {
+            **fields,
             "learning_rate": learning_rate(self.config.optimizer, self.config.train.max_steps, self.step),
             "loss_scale": self._loss_scale if self._engine.runtime.precision == "fp16" else None,
             "gpus": [asdict(reading) for reading in readings] if readings and rate else None,
@@ -108,7 +110,7 @@ class Session:
             "seconds_left": self._steps_left() / rate if rate else None,
             "seconds_apart": dict(self.clock.seconds_apart),
         }
-        self.reporter.train(self.step, fields)
+        self.reporter.train(self.step, event)
 
     def evaluate(self, stop: threading.Event) -> bool:
         """Returns whether this step is the best so far. The chief evaluates, and all judge its results."""
@@ -193,26 +195,16 @@ class Session:
         """Waits for the queued steps and books their outcomes."""
         unsettled, self._unsettled = self._unsettled, []
         vectors = [self._engine.fetch(metrics) for _, metrics in unsettled]  # each while the later steps still run
-        may_skip = {"fp16": MOST_SKIPS_IN_A_ROW, "fp8": 2}.get(self._engine.runtime.precision, 1)
+        may_skip = MOST_SKIPS.get(self._engine.runtime.precision, 1)
         for step, ((batch, _), vector) in enumerate(zip(unsettled, vectors, strict=True), self.step - len(vectors) + 1):
             metrics = StepMetrics(*vector.tolist())
             self._window.add_outcome(batch, metrics.loss, metrics.grad_norm, bool(metrics.is_finite))
             self._loss_scale = metrics.loss_scale
             self.progress.skipped_in_a_row = 0 if metrics.is_finite else self.progress.skipped_in_a_row + 1
             if self.progress.skipped_in_a_row >= may_skip:
-                raise self._divergence(step)
-
-    def _divergence(self, step: int) -> DivergedError:
-        self.writer.wait()
-        saved = self._plan.run.steps()
-        kept = f"The checkpoint of step {saved[-1]:,} is kept" if saved else "No checkpoint had been saved"
-        what, remedy = f"the gradient of step {step:,} is not finite", "Lower"
-        if self._engine.runtime.precision == "fp16":
-            what = f"{MOST_SKIPS_IN_A_ROW} steps in a row overflowed, to step {step:,} at scale {self._loss_scale:g}"
-            remedy = "Use --precision bf16 if the card has it; or lower"
-        return DivergedError(
-            f"Training diverged: {what}. {kept}. {remedy} `optimizer.learning_rate`, or raise `optimizer.warmup_steps`."
-        )
+                self.writer.wait()
+                saved = self._plan.run.steps()
+                raise divergence(self._training_step, self.config, step, batch, metrics.loss_scale, saved)
 
     def _steps_left(self) -> float:
         train = self.config.train

@@ -98,6 +98,9 @@ class JaxEngine(Engine):
     def tf32_is_on(self) -> bool:
         return jax.config.jax_default_matmul_precision not in ("highest", "float32", "F32_F32_F32")
 
+    def own_settings(self) -> AbstractContextManager[Any]:
+        return jax.default_matmul_precision(None if self.runtime.tf32 else "highest")
+
     def trainer(self, program: Program, state: State) -> Trainer:
         devices = self.devices
         if self.runtime.peers:  # in the workers' order, as their rows are
@@ -132,6 +135,15 @@ class JaxEngine(Engine):
             return output, list(pull_back(upstream))
 
         return both
+
+    def name_scope(self, name: str) -> AbstractContextManager[Any]:
+        return jax.named_scope(name)
+
+    def keras_step(self, model: Any, batch: Any) -> tuple[Callable[..., Any], Sequence[Any]]:
+        groups = (model.trainable_variables, model.non_trainable_variables, model.optimizer.variables)
+        # Copies, since `train_on_batch` gives the variables' own arrays away.
+        state = tuple([variable.value.copy() for variable in group] for group in (*groups, model.metrics_variables))
+        return jax.jit(model.train_step), [state, self.put(batch)]
 
     def inspect(self, compiled: Callable[..., Any], arguments: Sequence[Any]) -> Inspection:
         return inspect_function(compiled, arguments)

@@ -1,8 +1,8 @@
 """The TensorFlow engine: its devices, settings and profiler."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,7 @@ class TensorFlowEngine(Engine):
     def _configure(self) -> None:
         runtime = self.runtime
         self.set_tf32(runtime.tf32)
-        tf.config.set_soft_device_placement(False)
+        tf.config.set_soft_device_placement(runtime.soft_placement)
         if runtime.shares_card:
             os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
         gpus = tf.config.list_physical_devices("GPU")[: runtime.replicas] if runtime.device == "gpu" else []
@@ -92,6 +92,18 @@ class TensorFlowEngine(Engine):
     def tf32_is_on(self) -> bool:
         return tf.config.experimental.tensor_float_32_execution_enabled()
 
+    @contextmanager
+    def own_settings(self) -> Iterator[None]:
+        theirs = self.tf32_is_on()
+        if theirs == self.runtime.tf32:
+            yield
+            return
+        self.set_tf32(self.runtime.tf32)
+        try:
+            yield
+        finally:
+            self.set_tf32(theirs)
+
     def trainer(self, program: Program, state: State) -> Trainer:
         strategy = self._across_machines or (mirrored(tuple(self.devices)) if len(self.devices) > 1 else None)
         if self._across_machines:
@@ -101,7 +113,7 @@ class TensorFlowEngine(Engine):
 
     def put(self, arrays: Any, replica: int = 0) -> Any:
         with tf.device(self.devices[replica]):
-            return tf.nest.map_structure(tf.identity, arrays)
+            return tf.nest.map_structure(lambda leaf: None if leaf is None else tf.identity(leaf), arrays)
 
     def fetch(self, tensors: Any) -> Any:
         return tf.nest.map_structure(lambda leaf: leaf.numpy() if tf.is_tensor(leaf) else leaf, tensors)
@@ -131,6 +143,13 @@ class TensorFlowEngine(Engine):
             return output, tape.gradient(output, list(inputs), upstream)
 
         return both
+
+    def name_scope(self, name: str) -> AbstractContextManager[Any]:
+        return tf.name_scope(name)
+
+    def keras_step(self, model: Any, batch: Any) -> tuple[Callable[..., Any], Sequence[Any]]:
+        step = tf.function(model.train_step, jit_compile=bool(model.jit_compile), autograph=False)
+        return self.compile(step, replica=None), [self.put(batch)]
 
     def inspect(self, compiled: Any, arguments: Sequence[Any]) -> Inspection:
         with compiling_with(compiled.options):

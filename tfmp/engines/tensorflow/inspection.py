@@ -1,17 +1,31 @@
-"""Finds the matmuls of a `tf.function` from its graph, and where they ran from its run metadata."""
+"""Finds the matmuls and convolutions of a `tf.function` from its graph, and where they ran from its run metadata."""
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import tensorflow as tf
 
-from tfmp.engines.facts import Inspection, Matmul, Placement
+from tfmp.engines import facts
+from tfmp.engines.facts import Inspection, Matmul, Placement, Unknown
+from tfmp.engines.tensorflow.graph import Site, walk
 from tfmp.engines.tensorflow.internals import dot_axes, run_with_metadata
+from tfmp.kernels.bridges import PTX_CALL
 
-_MATMUL_OP = re.compile(r"MatMul|Einsum|XlaDot")  # also matches the optimiser's _FusedMatMul and _MklEinsum
+# These also match what the optimiser makes of them, such as _FusedMatMul and _MklNativeConv2D.
+_MULTIPLYING_OP = re.compile(
+    r"MatMul|Einsum|XlaDot|Conv(?!ert)|CudnnRNN(Backprop)?(V\d)?$|BlockLSTM|BlockCell|XlaCallModule|XlaCustomCall"
+)
+_MATMUL_OP = re.compile(r"(Batch)?MatMul(V\d)?|Einsum|XlaDot(V2)?")
+_CONVOLUTION_OP = re.compile(r"(?:Conv(?:[23]D)?|(Depthwise)Conv2dNative)(?:Backprop(Input|Filter)(?:V2)?)?")
+_GATES = {b"lstm": 4, b"gru": 3}
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+
+
+class _NotStaticError(Exception):
+    pass
 
 
 def inspect_function(function: Any, arguments: Sequence[Any]) -> Inspection:
@@ -25,90 +39,99 @@ def inspect_function(function: Any, arguments: Sequence[Any]) -> Inspection:
             known = library | {definition.signature.name: definition for definition in partition.library.function}
             for node in partition.node:
                 # An XLA function is one node, and all that is in it runs on that node's device.
-                for inner, _, scope in _walk([node], known, 1, _Scope({}, {})):
-                    if dtype := _matmul_dtype(inner, scope):
-                        placements.add(Placement(inner.op, dtype, node.device.rpartition("device:")[2]))
-    everything = list(_walk(graph.node, library, 1, _scope_of(graph.node, {})))
-    matmuls = [matmul for entry in everything if (matmul := _as_matmul(*entry))]
-    callbacks = sum(node.op in _PYTHON_OPS for node, _, _ in everything)
-    return Inspection(matmuls, sorted(placements, key=str), callbacks)
+                device = node.device.rpartition("device:")[2]
+                for site in walk([node], known):
+                    if dtype := _multiplied_dtype(site):
+                        placements.add(Placement(site.node.op, dtype, device, site.layer))
+    sites = list(walk(graph.node, library))
+    found = [each for site in sites for each in _counted(site)]
+    return Inspection(
+        [each for each in found if isinstance(each, Matmul)],
+        sorted(placements, key=str),
+        sum(site.node.op in _PYTHON_OPS for site in sites),
+        list(dict.fromkeys(each for each in found if isinstance(each, Unknown))),
+    )
 
 
-class _Scope(NamedTuple):
-    """What is known of the tensors in one function, by the name of their node or argument."""
-
-    shapes: dict[str, Any]  # a list of output shapes
-    cast_from: dict[str, Any]  # the dtype before a cast
-
-
-def _scope_of(nodes: Sequence[Any], argument_shapes: dict[str, Any]) -> _Scope:
-    shapes = {node.name: node.attr["_output_shapes"].list.shape for node in nodes if "_output_shapes" in node.attr}
-    casts = {node.name: tf.as_dtype(node.attr["SrcT"].type) for node in nodes if node.op == "Cast"}
-    return _Scope(shapes | argument_shapes, casts)
-
-
-def _walk(
-    nodes: Sequence[Any], library: dict[str, Any], count: int, scope: _Scope
-) -> Iterator[tuple[Any, int, _Scope]]:
-    """Each node, those of called functions too, with how often it runs and the scope around it."""
-    for node in nodes:
-        yield node, count, scope
-        called = [node.op, *(value.func.name for value in node.attr.values() if value.HasField("func"))]
-        for definition in (library[name] for name in called if name in library):
-            arguments = {
-                argument.name: definition.arg_attr[index].attr["_output_shapes"].list.shape
-                for index, argument in enumerate(definition.signature.input_arg)
-            }
-            inner_scope = _scope_of(definition.node_def, arguments)
-            yield from _walk(definition.node_def, library, count * _repeats(node, nodes), inner_scope)
-
-
-def _repeats(node: Any, neighbours: Sequence[Any]) -> int:
-    """A loop's stated maximum; 1 for a loop with none, and for any other call."""
-    if node.op not in ("While", "StatelessWhile"):
-        return 1
-    name = node.input[1].split(":")[0]
-    limit = next((other for other in neighbours if other.name == name and other.op == "Const"), None)
-    return max(1, int(tf.make_ndarray(limit.attr["value"].tensor))) if limit else 1
-
-
-def _matmul_dtype(node: Any, scope: _Scope) -> str | None:
-    if not _MATMUL_OP.search(node.op):
+def _multiplied_dtype(site: Site) -> str | None:
+    node = site.node
+    if not _MULTIPLYING_OP.search(node.op) or (node.op == "Einsum" and b"," not in node.attr["equation"].s):
         return None
-    sources = [scope.cast_from.get(name.split(":")[0]) for name in node.input[:2]]
-    if node.op.startswith("XlaDot") and all(source and source.name.startswith("float8") for source in sources):
-        return sources[0].name  # type: ignore[union-attr]  # XLA takes such casts into the matmul
-    dtypes = [tf.as_dtype(node.attr[key].type) for key in ("T", "Ta", "LhsT") if key in node.attr]
+    if node.op.startswith("XlaDot"):
+        casts = [cast for cast in map(site.producer, (0, 1)) if cast is not None and cast.op == "Cast"]
+        sources = [tf.as_dtype(cast.attr["SrcT"].type).name for cast in casts]
+        if len(sources) == 2 and all(source.startswith("float8") for source in sources):
+            return str(sources[0])  # XLA takes such casts into the matmul
+    dtypes = [tf.as_dtype(found.type) for key in ("T", "Ta", "LhsT") if (found := site.attribute(key)) and found.type]
     return dtypes[0].name if dtypes and dtypes[0].is_floating else None
 
 
-def _as_matmul(node: Any, count: int, scope: _Scope) -> Matmul | None:
-    """None for another kind of node, and where a shape is not static."""
-    if (dtype := _matmul_dtype(node, scope)) is None:
-        return None
-    operands = []
-    for source in (name for name in node.input[:2] if not name.startswith("^")):
-        name, *rest = source.split(":")
-        known, index = scope.shapes.get(name, []), int(rest[-1]) if rest else 0
-        if index >= len(known) or known[index].unknown_rank or any(d.size < 0 for d in known[index].dim):
-            return None
-        operands.append([dimension.size for dimension in known[index].dim])
-    if len(operands) != 2:
-        return None
-    left, right = operands
+def _counted(site: Site) -> list[Matmul | Unknown]:
+    op = site.node.op
+    if op.startswith(("XlaCallModule", "XlaCustomCall")):
+        target = site.attribute("call_target_name")
+        return [] if target and target.s.decode() == PTX_CALL else [Unknown(op, facts.OPAQUE, site.layer)]
+    if (dtype := _multiplied_dtype(site)) is None:
+        return []
+    try:
+        if _MATMUL_OP.fullmatch(op):
+            matmul = Matmul(op, dtype, *_matmul_sizes(site))
+        elif kind := _CONVOLUTION_OP.fullmatch(op):
+            matmul = _convolution(site, dtype, is_depthwise=bool(kind[1]), gradient_of=kind[2])
+        elif op.startswith("CudnnRNN"):
+            matmul = _recurrence(site, dtype)
+        else:
+            return [Unknown(op, facts.OPAQUE, site.layer)]
+    except _NotStaticError:
+        return [Unknown(op, facts.NO_STATIC_SHAPE, site.layer)]
+    counted = replace(matmul, count=matmul.count * (site.count or 1), layer=site.layer)
+    return [counted] if site.count else [counted, Unknown(op, facts.NO_LOOP_LENGTH, site.layer)]
+
+
+def _shapes(site: Site, *positions: int | None) -> list[list[int]]:
+    """Of those inputs, and for None, of the output."""
+    shapes = [site.output_shape() if position is None else site.input_shape(position) for position in positions]
+    if None in shapes:
+        raise _NotStaticError
+    return [shape for shape in shapes if shape is not None]
+
+
+def _matmul_sizes(site: Site) -> tuple[int, int, int, int]:
+    node, (left, right) = site.node, _shapes(site, 0, 1)
     if node.op == "Einsum":
-        sizes = _einsum_sizes(node.attr["equation"].s.decode(), left, right)
-    elif node.op.startswith("XlaDot"):
+        return _einsum_sizes(node.attr["equation"].s.decode(), left, right)
+    if node.op.startswith("XlaDot"):
         batch, k = (math.prod(left[axis] for axis in axes) for axes in dot_axes(node))
-        sizes = (batch, math.prod(left) // (batch * k), math.prod(right) // (batch * k), k)
-    else:
-        flip_left, flip_right = (
-            any(key in node.attr and node.attr[key].b for key in keys)
-            for keys in (("transpose_a", "adj_x"), ("transpose_b", "adj_y"))
-        )
-        m, k = left[:-3:-1] if flip_left else left[-2:]
-        sizes = (max(math.prod(left[:-2]), math.prod(right[:-2])), m, right[-2 if flip_right else -1], k)
-    return Matmul(node.op, dtype, *sizes, count)
+        return batch, math.prod(left) // (batch * k), math.prod(right) // (batch * k), k
+    flip_left, flip_right = (
+        any(key in node.attr and node.attr[key].b for key in keys)
+        for keys in (("transpose_a", "adj_x"), ("transpose_b", "adj_y"))
+    )
+    m, k = left[:-3:-1] if flip_left else left[-2:]
+    return max(math.prod(left[:-2]), math.prod(right[:-2])), m, right[-2 if flip_right else -1], k
+
+
+def _convolution(site: Site, dtype: str, is_depthwise: bool, gradient_of: str | None) -> Matmul:
+    """Each gradient takes as many products as the convolution itself. A transposed one is a gradient of the input."""
+    positions = {None: (0, 1, None), "Input": (None, 1, 2), "Filter": (0, None, 2)}[gradient_of]
+    image, kernel, output = _shapes(site, *positions)
+    layout = site.attribute("data_format")
+    is_channels_first = bool(layout) and layout.s.startswith((b"NC", b"CHANNELS_FIRST"))
+    axis = 1 - len(kernel) if is_channels_first else -1
+    inputs = 1 if is_depthwise else kernel[-2]
+    groups = image[axis] // inputs
+    places, window = math.prod(output) // output[axis], math.prod(kernel[:-2])
+    return facts.convolution(site.node.op, dtype, groups, places, window, (inputs, output[axis] // groups))
+
+
+def _recurrence(site: Site, dtype: str) -> Matmul:
+    """One layer in one direction, which is all that Keras asks of cuDNN."""
+    (*steps, inputs), (*_, units) = _shapes(site, 0, 1)
+    gates = _GATES.get(mode.s, 1) if (mode := site.attribute("rnn_mode")) else _GATES[b"lstm"]
+    passes = 2 if "Backprop" in site.node.op else 1
+    return Matmul(
+        site.node.op, dtype, 1, math.prod(steps), gates * units, inputs + units, passes, channels=(inputs, units)
+    )
 
 
 def _einsum_sizes(equation: str, left: list[int], right: list[int]) -> tuple[int, int, int, int]:

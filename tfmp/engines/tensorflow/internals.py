@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python.eager import context
+from tensorflow.python.framework import op_def_registry
 
 
 def run_with_metadata(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -24,6 +25,11 @@ def dot_axes(node: Any) -> tuple[Sequence[int], Sequence[int]]:
     """The batch axes and the summed axes of an XlaDot's left operand."""
     axes = xla_data_pb2.DotDimensionNumbers.FromString(node.attr["dimension_numbers"].s)
     return axes.lhs_batch_dimensions, axes.lhs_contracting_dimensions
+
+
+def output_position(op: str, output_name: str) -> int:
+    definition = op_def_registry.get(op)
+    return [output.name for output in definition.output_arg].index(output_name) if definition else 0
 
 
 def uses_xla(function: Any) -> bool:

@@ -11,6 +11,7 @@ from tfmp.files import reporting_write_errors
 from tfmp.hardware.monitor import GpuReading, describe_readings
 from tfmp.logs import format_duration, log
 from tfmp.training.metrics.advice import symptoms
+from tfmp.training.metrics.events import TrainEvent
 from tfmp.training.metrics.tensorboard_events import EventFile
 
 _SHOW_INPUT_WAIT = 0.01
@@ -34,7 +35,7 @@ class Reporter:
             with reporting_write_errors(self._run.path):
                 self._events.write_scalars(step, {k: v for k, v in scalars.items() if isinstance(v, int | float)})
 
-    def train(self, step: int, fields: Mapping[str, Any]) -> None:
+    def train(self, step: int, fields: TrainEvent) -> None:
         self.record("train", step, fields)
         log.info(train_line(step, fields))
         for name, message in symptoms({"step": step, **fields}, self._device):
@@ -49,7 +50,7 @@ class SilentReporter:
     def record(self, kind: str, step: int, fields: Mapping[str, Any]) -> None:
         pass
 
-    def train(self, step: int, fields: Mapping[str, Any]) -> None:
+    def train(self, step: int, fields: TrainEvent) -> None:
         pass
 
 
@@ -57,7 +58,7 @@ def describe_speedup(ratio: float) -> str:
     return f"{ratio:.2f}x fp32" + (" (slower)" if ratio < 1 else "")
 
 
-def train_line(step: int, event: Mapping[str, Any]) -> str:
+def train_line(step: int, event: TrainEvent) -> str:
     parts = [f"step {step}"]
     if event["steps_per_s"] is not None:
         parts += [

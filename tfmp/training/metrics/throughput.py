@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from tfmp.data.stream import Batch
+from tfmp.training.metrics.events import Throughput
 
 
 @contextmanager
@@ -88,7 +88,7 @@ class Window:
         else:
             self.skipped_steps += 1
 
-    def summary(self, seconds: float, against: Yardsticks) -> dict[str, Any]:
+    def summary(self, seconds: float, against: Yardsticks) -> Throughput:
         def rate(amount: float | None) -> float | None:
             return amount / seconds if self.timed_steps and amount is not None else None
 

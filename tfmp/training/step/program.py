@@ -78,6 +78,9 @@ class TrainingProgram:
         rate = learning_rate(self.config.optimizer, self.config.train.max_steps, step)
         return np.array([rate, 1 / max(1, target_tokens)], np.float32)
 
+    def token_weight(self, step: int, target_tokens: int) -> float:
+        return float(self.scalars(step, target_tokens)[_TOKEN_WEIGHT])
+
     def loss(self, weights: Group, state: State, rows: Tensor, scalars: Tensor) -> Tensor:
         token_weight = scalars[_TOKEN_WEIGHT] * self.scaler.scale(state["scalars"])
         kernels = self.kernels.in_fp8(Ranges(weights[_RANGES], self._fp8_layers)) if self._fp8_layers else self.kernels
@@ -140,16 +143,9 @@ class TrainingStep:
         """Starts on compiling the step for that shape, without running it."""
         rows = empty_rows(self.engine.runtime.replicas * shape.micro_batches * shape.rows, shape.width)
         rows = rows.reshape(-1, shape.micro_batches, shape.rows, *rows.shape[1:])
-        with self.engine.explaining_memory_errors(memory_remedy(shape)):
+        with self.engine.explaining_memory_errors(shape.memory_remedy):
             self.trainer.prepare(*self.trainer.stage([(rows, self.program.scalars(1, 1))]))
 
     def flops(self, source_tokens: float, target_tokens: float) -> float:
         """The model's own matmul FLOPs for these real tokens."""
         return self._flops_a_token[0] * source_tokens + self._flops_a_token[1] * target_tokens
-
-
-def memory_remedy(shape: BatchShape) -> str:
-    return (
-        f"Lower `train.batch_tokens` ({shape.batch_tokens:,} now) or set it to auto; "
-        "`train.effective_batch_tokens` keeps the update's size."
-    )

@@ -1,0 +1,48 @@
+"""Jobs on run directories: averaging, exporting and reporting."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tfmp.checkpoints.averaging import average_checkpoints
+from tfmp.checkpoints.run_directory import RunDirectory
+from tfmp.checkpoints.trained import open_trained
+from tfmp.engines import Runtime, open_engine
+from tfmp.engines.opening import choose_backend
+from tfmp.errors import InputError
+from tfmp.files import write_atomically
+from tfmp.logs import log
+
+
+def average(model_dir: Path, last: int) -> Path:
+    run = RunDirectory.existing(model_dir)
+    log.info(f"Averaged steps {', '.join(map(str, average_checkpoints(run, last)))}")
+    return run.average_folder
+
+
+def export(
+    model_dir: Path,
+    output_format: str,
+    output_dir: Path,
+    *,
+    checkpoint: str | None,
+    raw_weights: bool,
+    quantization: str,
+    backend: str | None,
+) -> None:
+    if output_format == "keras" and quantization != "float32":
+        raise InputError("--quantization applies to --format ctranslate2 only. Leave it out.")
+    trained = open_trained(model_dir, checkpoint, raw_weights)
+    open_engine(Runtime(choose_backend(backend)))
+    from tfmp.export.folder import export as write_folder
+
+    write_folder(trained, output_format, output_dir, quantization)
+    log.info(f"Exported {trained.description}")
+
+
+def report(runs: Sequence[Path], output: Path) -> None:
+    if output.suffix.lower() not in (".html", ".htm"):  # so a slip cannot overwrite a run's own file
+        raise InputError(f"--output {output} is not an HTML file. Give a name that ends in .html.")
+    from tfmp.report.history import read_histories
+    from tfmp.report.page import render  # Matplotlib takes a second to load
+
+    write_atomically(output, render(read_histories(runs)))

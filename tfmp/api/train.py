@@ -1,0 +1,114 @@
+"""Training, from a config to the last checkpoint."""
+
+import logging
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from tfmp.api.startup import Startup
+from tfmp.checkpoints.averaging import refresh_average
+from tfmp.checkpoints.run_directory import RunDirectory
+from tfmp.cluster.membership import Membership, find_membership, refuse_unasked_cluster
+from tfmp.cluster.supervisor import run_as_worker
+from tfmp.cluster.team import Team
+from tfmp.config import Config
+from tfmp.data.identity import is_present
+from tfmp.engines import choosing
+from tfmp.errors import InputError, StoppedError
+from tfmp.hardware import cards
+from tfmp.logs import log, waiting_for
+from tfmp.processes.side_by_side import SideBySide
+from tfmp.training.agreement import require_same_settings, require_same_start
+from tfmp.training.plan import plan_run
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    mixed_precision: bool = False
+    with_eval: bool = False
+    baseline: bool = True
+    check: bool = True
+    profile_steps: range | None = None
+
+
+@dataclass(frozen=True)
+class ClusterOptions:
+    distributed: bool | None = None  # if unset, being one of several tasks is refused
+    coordinator: str | None = None
+    num_workers: int | None = None
+    worker_index: int | None = None
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    model_dir: Path
+    step: int
+
+
+def train_in_cluster(config: Config, options: TrainOptions, cluster: ClusterOptions) -> int:
+    """As this machine's worker of a job, or alone. Returns the exit code that all workers share."""
+    _run_directory(config)
+    member = _membership(cluster)
+    if member is None or member.workers == 1:
+        if member:
+            log.info(f"Workers:   1, from {member.source}, so this process trains alone")
+        train_alone(config, options)
+        return 0
+    if member.index:
+        log.setLevel(logging.WARNING)
+    ending = run_as_worker(member, config.train.worker_timeout, lambda team: _train(config, options, team))
+    if ending.code:
+        log.log(logging.INFO if ending.code == StoppedError.exit_code else logging.ERROR, ending.message)
+    return ending.code
+
+
+def train_alone(config: Config, options: TrainOptions) -> TrainResult:
+    return _train(config, options, Team())
+
+
+def _train(config: Config, options: TrainOptions, team: Team) -> TrainResult:
+    directory, survey = _run_directory(config), cards.survey_cards()
+    runtime, mixed_reason = choosing.choose_runtime(config, options.mixed_precision, survey, team.size)
+    config = config.model_copy(update={"precision": runtime.precision})
+    require_same_settings(team, config, runtime, options.with_eval)
+    with SideBySide(runtime, survey) as processes, ExitStack() as stack:
+        startup = Startup(config, runtime, processes, team, options.check)
+        if runtime.device == "gpu" and not all(is_present(corpus, config.data) for corpus in config.data.train):
+            startup.passed_checks()  # a download can take hours
+        if team.is_chief:
+            stack.enter_context(directory.locked())
+        team.wait_for_all()  # nobody reads a run that another job is still writing
+        with waiting_for("the data and the checkpoint" if directory.steps() else "the data"):
+            plan = plan_run(config, directory, options.with_eval)
+        require_same_start(team, plan)
+        progress = plan.manifest.progress
+        if (reason := plan.reason_to_stop()) and not progress.is_evaluation_due:
+            log.info(f"Nothing to do: {directory.path} is at step {progress.step:,}, with {reason}.")
+            if team.is_chief:  # in case a kill came between the last save and the average
+                refresh_average(directory, config.train.average_last)
+            return TrainResult(directory.path, progress.step)
+        log.info(f"Data:      {plan.describe_data()}")
+        log.info(f"Tokenizer: {plan.tokenizers.describe()}")
+        step, shape, baseline = startup.build_step(plan, options.baseline)
+        from tfmp.training.run import Preflight, train
+
+        preflight = Preflight(shape, survey, mixed_reason, startup.passed_checks(), baseline)
+        return TrainResult(directory.path, train(plan, step, preflight, team, options.profile_steps).step)
+
+
+def _run_directory(config: Config) -> RunDirectory:
+    if config.model_dir is None:
+        raise InputError("There is no run directory. Set `model_dir` in the config, or pass --model_dir.")
+    return RunDirectory(config.model_dir)
+
+
+def _membership(cluster: ClusterOptions) -> Membership | None:
+    flags = (cluster.coordinator, cluster.num_workers, cluster.worker_index)
+    if cluster.distributed:
+        return find_membership(os.environ, *flags)
+    if any(flag is not None for flag in flags):
+        raise InputError("--coordinator, --num_workers and --worker_index need --distributed. Pass that too.")
+    if cluster.distributed is None:
+        refuse_unasked_cluster(os.environ)
+    return None

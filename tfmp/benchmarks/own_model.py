@@ -1,0 +1,71 @@
+"""A user's Keras model, measured in one precision after another, each in a process of its own."""
+
+import math
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from tfmp.benchmarks.measuring import Measurement, Request, engine_for, time_step
+from tfmp.benchmarks.model_function import ModelFunction
+from tfmp.engines import Runtime
+from tfmp.engines.base import Engine
+from tfmp.engines.facts import ValueRanges
+from tfmp.processes.side_by_side import WHOLE_CARD, SideBySide
+from tfmp.processes.turns import Seat
+
+if TYPE_CHECKING:
+    from tfmp.benchmarks.keras_step import KerasStep
+
+
+@dataclass(frozen=True)
+class OwnModel:
+    function: ModelFunction
+    runtime: Runtime
+    start_file: Path
+    memory_remedy: str = "Have the function return a smaller batch."
+
+    def start(self, engine: Engine) -> "KerasStep":
+        from tfmp.benchmarks.keras_step import KerasStep
+
+        return KerasStep(engine, self.function, self.start_file)
+
+
+class OwnModelRuns:
+    """Keeps each precision's value ranges. Run fp32 first, so that all start from its weights and batch."""
+
+    def __init__(self, function: ModelFunction, runtime: Runtime, processes: SideBySide) -> None:
+        self.ranges: dict[str, ValueRanges] = {}
+        self.scales_loss = True  # in fp16
+        self._function, self._processes = function, processes
+        # As in the user's own program: the model says whether XLA compiles it, and TensorFlow places what it can.
+        self._runtime = replace(runtime, xla=runtime.backend == "jax", xla_for_training=False, soft_placement=True)
+        self._folder = tempfile.TemporaryDirectory(prefix="tfmp-start-")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._folder.cleanup()
+
+    def run(self, precision: str, request: Request | None) -> Measurement | None:
+        """With no request, only the ranges are measured."""
+        runtime = self._runtime if precision == self._runtime.precision else self._runtime.with_precision(precision)
+        subject = OwnModel(self._function, runtime, Path(self._folder.name, "start"))
+        measured, self.ranges[precision], scales_loss = self._processes.run(
+            f"the model in {precision}", WHOLE_CARD, _measure, subject, request
+        )
+        if precision == "fp16":
+            self.scales_loss = scales_loss
+        return measured
+
+
+def _measure(subject: OwnModel, request: Request | None, seat: Seat) -> tuple[Measurement | None, ValueRanges, bool]:
+    with engine_for(subject, seat) as engine:
+        step = subject.start(engine)
+        measured = time_step(engine, step, request, seat) if request else None
+        ranges = step.value_ranges()
+    if measured and not ranges.problem and math.isfinite(measured.loss):
+        # Training on one batch drives each precision's loss its own way, so the first loss is the one to compare.
+        measured = replace(measured, loss=ranges.loss)
+    return measured, ranges, step.work_in([]).scales_loss

@@ -1,0 +1,41 @@
+"""The value ranges of tfmp's own model in each precision, on the weights that its run would start from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tfmp.benchmarks.measuring import engine_for
+from tfmp.benchmarks.memory import predicted_peak
+from tfmp.benchmarks.workload import Workload
+from tfmp.data.stream import BatchShape, Cursor, RowStream
+from tfmp.engines.facts import ValueRanges
+from tfmp.processes.side_by_side import SideBySide
+from tfmp.processes.turns import Seat
+from tfmp.training.inputs import weights_to_start_from
+
+_TOKENS = 2048  # a side; the gradient is still weighted as one whole update's
+
+
+def ranges_of_workload(workload: Workload, precisions: Sequence[str], processes: SideBySide) -> dict[str, ValueRanges]:
+    shape = workload.shape
+    sample = BatchShape(1, 1, min(shape.rows, max(1, _TOKENS // shape.width)), shape.width)
+    plain = workload.with_precision("fp32")
+    plain = replace(plain, shape=sample, runtime=replace(plain.runtime, replicas=1))
+    share = sample.total_rows / shape.total_rows
+    return processes.run("the layers' ranges", 2 * predicted_peak(plain), _measure, plain, share, precisions)
+
+
+def _measure(workload: Workload, share: float, precisions: Sequence[str], seat: Seat) -> dict[str, ValueRanges]:
+    with engine_for(workload, seat) as engine, seat.compiling():
+        from tfmp.models.initial_weights import initial_weights
+        from tfmp.models.model import build_model
+        from tfmp.training.step.ranges import ranges_on_rows
+
+        config = workload.config
+        batch = next(RowStream(workload.dataset(), config.seed, Cursor()).batches(workload.shape))
+        models = {precision: build_model(config.model, workload.vocabulary, precision) for precision in precisions}
+        shapes = models[precisions[0]].weight_shapes()
+        weights = weights_to_start_from(config, shapes) or initial_weights(shapes, config.seed)
+        return {
+            precision: ranges_on_rows(engine, model, weights, batch.rows[0, 0], share / batch.target_tokens, config)
+            for precision, model in models.items()
+        }
