@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The slow checks that CI leaves out: about 45 minutes on 2 cores. The GPU's are in docs/performance.md.
+# The slow checks that CI leaves out: about an hour on 2 cores. The GPU's are in docs/performance.md.
 # Usage: scripts/acceptance.sh [SOURCE_TEXT TARGET_TEXT]   (with real text, the large corpus is checked too)
 set -euo pipefail
 texts=()
@@ -10,6 +10,8 @@ export PATH="$PWD/.venv/bin:$PATH" NO_GCE_CHECK=true
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
+pytest -q --slow --backend tensorflow
+pytest -q --slow --backend jax
 tfmp train --config demo.yml --device cpu --model_dir "$scratch/demo" --with_eval
 python scripts/show_demo.py "$scratch/demo"
 tfmp report "$scratch/demo" --output "$scratch/report.html"

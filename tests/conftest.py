@@ -1,6 +1,11 @@
-"""Keras takes one backend a process, so the suite runs once for each: `pytest --backend jax -m engine`."""
+"""The suite has tiers. A file with no `pytestmark` is in the fast one, `pytest --fast`, which loads no framework.
+
+Keras takes one backend a process, so files marked `engine` run once for each: `pytest --backend jax -m engine`.
+"""
 
 import os
+import re
+import sys
 
 import pytest
 from hypothesis import settings
@@ -13,6 +18,8 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=("tensorflow", "jax"), default="tensorflow")
+    parser.addoption("--fast", action="store_true", help="only the tests that need no framework")
+    parser.addoption("--slow", action="store_true", help="only the tests that are otherwise left out")
 
 
 def pytest_configure(config):
@@ -22,11 +29,33 @@ def pytest_configure(config):
     os.environ["KERAS_BACKEND"] = config.getoption("--backend")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """By the file's text, since importing it may load a framework."""
+    if config.getoption("--fast") and collection_path.match("test_*.py"):
+        return bool(re.search("^pytestmark", collection_path.read_text(encoding="utf-8"), re.MULTILINE)) or None
+    return None
+
+
 def pytest_collection(session):
     """Before any test imports Keras: a framework's devices cannot change once it has started."""
     from tfmp.engines import Runtime, open_engine
 
-    open_engine(Runtime(session.config.getoption("--backend"), replicas=2))
+    if not session.config.getoption("--fast"):
+        open_engine(Runtime(session.config.getoption("--backend"), replicas=2))
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_slow(item):
+        return any(config.getoption("--backend") in mark.args or not mark.args for mark in item.iter_markers("slow"))
+
+    config.hook.pytest_deselected(items=[item for item in items if is_slow(item) != config.getoption("--slow")])
+    items[:] = [item for item in items if is_slow(item) == config.getoption("--slow")]
+
+
+@pytest.fixture(autouse=True)
+def loading_no_framework_in_the_fast_tier(request):
+    yield
+    assert not (request.config.getoption("--fast") and {"keras", "tensorflow", "jax"} & set(sys.modules))
 
 
 def pytest_runtest_setup(item):
@@ -71,5 +100,5 @@ def trained_run(cli, tmp_path_factory):
     """A tiny Transformer that has learnt some of the demo corpus. Copy it before changing it."""
     folder = tmp_path_factory.mktemp("trained") / "run"
     settings = ("train.max_steps=200", "train.save_every=50", "train.log_every=50", "train.batch_tokens=512")
-    cli.ok("train", *tiny_arguments(folder, *settings, "optimizer.learning_rate=1e-2", "model.dropout=0"))
+    cli.ok("train", *tiny_arguments(folder, *settings, "optimizer.learning_rate=1e-2", "model.dropout=0", "xla=null"))
     return folder

@@ -2,14 +2,12 @@
 
 import numpy as np
 
-from tests.support import tiny_config
+from tests.support import VOCABULARY, tiny_config
 from tfmp.data.rows import Plane, dropout_keys, rows_from_pairs
-from tfmp.data.tokenizer import Vocabulary
 from tfmp.training.step.kernel_choice import KernelChoice
 from tfmp.training.step.program import TrainingStep
 from tfmp.training.step.update import StepMetrics
 
-VOCABULARY = Vocabulary(101, 101, start_id=1)
 WIDTH = 16
 
 

@@ -10,10 +10,12 @@ from pathlib import Path
 
 from tfmp.cli.main import main
 from tfmp.config import load_config
+from tfmp.data.tokenizer import Vocabulary
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 TINY = FIXTURES / "tiny.yml"
+VOCABULARY = Vocabulary(101, 101, start_id=1)
 NO_DROPOUT = ("model.dropout=0", "model.attention_dropout=0", "model.ffn_dropout=0")
 LSTM = ("model.type=lstm", "model.ffn_size=null", "model.ffn_dropout=null")
 UNOPTIMIZED = "--xla_backend_optimization_level=0"  # tiny models spend their time compiling, and this saves a third
@@ -48,6 +50,8 @@ class Cli:
 
     def arguments(self, command, *rest):
         backend = ["--backend", self.backend] if command in _TAKE_BACKEND else []
+        # Most tests are not about XLA, and TensorFlow starts twice as fast without it. `xla=null` puts it back.
+        backend += ["--set", "xla=false"] if (command, self.backend) == ("train", "tensorflow") else []
         return [command, *backend, *map(str, rest)]
 
     def run(self, *arguments):

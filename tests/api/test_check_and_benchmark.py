@@ -31,18 +31,20 @@ def test_check_with_no_gpu_fails(cli, monkeypatch):
     assert "--device cpu" in by_name(report)["gpu"]["remedy"]
 
 
+@pytest.mark.slow("jax")
 def test_check_names_the_key_for_a_hidden_size_of_100(cli):
     arguments = ("--config", TINY, "--set", "model.hidden_size=100", "--set", "data.train=null", "--mixed_precision")
     outcome = cli.ok("check", *arguments, "--json")
     checks = by_name(json.loads(outcome.out))
-    passed = ("placement fp16", "placement bf16", "step placement", "matmul dtypes")
-    assert [checks[name]["status"] for name in passed] == ["pass"] * 4
+    passed = ("placement fp16", "placement bf16", "step placement", "matmul dtypes", "fp16 range", "bf16 gradients")
+    assert [checks[name]["status"] for name in passed] == ["pass"] * 6
     assert checks["tensor cores eligible"]["status"] == "warn"
     assert "`model.hidden_size` (100) to a multiple of 16" in checks["tensor cores eligible"]["remedy"]
     assert checks["tensor cores observed"]["status"] == "skipped"
     assert "generated sentences" in outcome.err
 
 
+@pytest.mark.slow("tensorflow")
 def test_benchmark_scales_over_logical_devices(cli):
     arguments = ("--config", TINY, "--precisions", "fp32", "--scaling", "--num_gpus", 2, "--steps", 2, "--json")
     printed = json.loads(cli.ok("benchmark", *arguments).out)
@@ -56,6 +58,7 @@ def test_benchmark_scales_over_logical_devices(cli):
     assert "learning_rate" in printed["recommendation"]
 
 
+@pytest.mark.slow("jax")
 def test_train_logs_its_speed_against_a_real_baseline(cli, tmp_path):
     log = cli.ok("train", *tiny_arguments(tmp_path), "--mixed_precision").err
     (baseline,), last = events(tmp_path, "baseline"), events(tmp_path, "train")[-1]

@@ -12,8 +12,9 @@ from tfmp.processes import side_by_side
 from tfmp.training.step.kernel_choice import KernelChoice
 from tfmp.training.step.program import TrainingStep
 
+pytestmark = pytest.mark.engine
 
-@pytest.mark.engine
+
 def test_the_step_is_prepared_while_the_others_work_and_takes_autotune_s_choice(cli, tmp_path, monkeypatch):
     prepared, is_prepared = [], threading.Event()
     start, prepare = side_by_side.SideBySide.__init__, TrainingStep.prepare

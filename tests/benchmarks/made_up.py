@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from tests.steps import VOCABULARY
-from tests.support import tiny_config
+from tests.support import VOCABULARY, tiny_config
 from tfmp.benchmarks.measuring import Measurement
 from tfmp.benchmarks.workload import Workload
 from tfmp.config import load_config

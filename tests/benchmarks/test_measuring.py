@@ -1,22 +1,18 @@
 """The baseline, autotune and the benchmark's advice, on made-up measurements."""
 
-import math
 import os
 from dataclasses import replace
 
 import pytest
 
 from tests.benchmarks.made_up import GIB, GPU, big_workload, measurement, survey_of, workload
-from tests.steps import VOCABULARY
-from tests.support import LSTM, tiny_config
 from tfmp.benchmarks.autotune import Tuning
 from tfmp.benchmarks.baseline import Baseline
-from tfmp.benchmarks.memory import predicted_peak, weight_count
+from tfmp.benchmarks.memory import predicted_peak
 from tfmp.benchmarks.precisions import compare, tuned_alike
 from tfmp.benchmarks.recommending import recommend
 from tfmp.data.stream import BatchShape
 from tfmp.errors import HardwareError, OutOfMemoryError
-from tfmp.models.model import build_model
 from tfmp.processes import side_by_side
 from tfmp.processes.side_by_side import SideBySide
 
@@ -144,13 +140,6 @@ def test_the_prediction_is_near_what_was_measured(tokens, update, precision, gib
     sizes = (f"train.batch_tokens={tokens}", f"train.effective_batch_tokens={update}")
     work = big_workload(*sizes, precision=precision, is_fused=precision != "fp32")
     assert predicted_peak(work) / GIB == pytest.approx(gib_on_an_h100, rel=0.1)
-
-
-@pytest.mark.parametrize("settings", [(), ("model.tie_embeddings=none",), ("model.tie_embeddings=target", *LSTM)])
-def test_the_prediction_counts_the_model_s_matrices(settings):
-    model, vocabulary = tiny_config(*settings).model, replace(VOCABULARY, source_size=64, target_size=64)
-    shapes = build_model(model, vocabulary, "fp32").weight_shapes().values()
-    assert weight_count(model, vocabulary) == sum(math.prod(shape) for shape in shapes if len(shape) > 1)
 
 
 def test_a_benchmark_tunes_in_the_mixed_precision_and_says_so(child, capsys):

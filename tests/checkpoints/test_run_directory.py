@@ -14,6 +14,8 @@ from tfmp.checkpoints.store import read_checkpoint, write_checkpoint
 from tfmp.checkpoints.writer import CheckpointWriter
 from tfmp.errors import InputError
 
+pytestmark = pytest.mark.framework
+
 
 @pytest.fixture
 def run(trained_run, tmp_path):

@@ -18,6 +18,7 @@ from tfmp.checkpoints.store import read_checkpoint
 from tfmp.files import remove_directory
 from tfmp.signals import stop_signals
 
+pytestmark = pytest.mark.framework
 LINE = "We will buy two books.\n"
 
 

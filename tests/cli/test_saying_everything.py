@@ -100,6 +100,8 @@ class Interrupted:
                 {answer}
 sys.meta_path.insert(0, Interrupted())
 from tfmp.cli.main import run
+
+pytestmark = pytest.mark.framework
 run()
 """
     save(tmp_path / "launch.py", script)

@@ -32,6 +32,7 @@ def exported(cli, run, folder, *more):
     return scores, [pieces.decode(result.hypotheses[0]) for result in theirs.translate_batch(sources, beam_size=1)]
 
 
+@pytest.mark.slow("jax")
 @pytest.mark.parametrize("variant", ["default", *OPTIONS])
 def test_ctranslate2_scores_and_translates_as_we_do(cli, trained_run, tmp_path, variant):
     run = trained_run

@@ -11,6 +11,8 @@ from tests.steps import relative_error
 from tests.support import ROOT, events, tiny_arguments
 from tfmp.checkpoints.run_directory import RunDirectory
 
+pytestmark = pytest.mark.framework
+
 
 def train_without(absent, folder, steps):
     script = f"import sys; sys.modules[{absent!r}] = None; from tfmp.cli.main import run; run()"

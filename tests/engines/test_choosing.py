@@ -8,6 +8,7 @@ from tfmp.errors import TfmpError
 from tfmp.hardware import cards
 from tfmp.hardware.cards import Card, Survey
 
+pytestmark = pytest.mark.framework
 V100, H100 = (Survey([Card(0, "GPU-a", name, version)], 1) for name, version in (("V100", (7, 0)), ("H100", (9, 0))))
 NONE = Survey()
 

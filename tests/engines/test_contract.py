@@ -83,20 +83,22 @@ def test_an_overflow_on_one_replica_skips_the_step_on_all(make_engine):
     assert step.trainer.compilations() == 1
 
 
-def test_every_reduced_gradient_is_dense(make_engine):
-    kinds = set()
+def test_an_embedding_s_gradient_is_dense_before_it_is_summed(make_engine, backend, monkeypatch):
+    """A sparse one would grow with every replica, and summing it makes it dense, so look before the sum."""
+    if backend == "jax":
+        pytest.skip("JAX has no sparse gradients")
+    from tfmp.engines.tensorflow.trainer import TensorFlowTrainer
 
-    class Watched(TrainingProgram):
-        def update(self, state, gradients, loss, scalars):
-            kinds.update(type(gradient).__name__ for gradient in gradients.values())
-            return super().update(state, gradients, loss, scalars)
+    kinds, differentiate = set(), TensorFlowTrainer._gradients
 
-    step = make_step(make_engine(replicas=2))
-    step.program = Watched(tiny_config("model.tie_embeddings=none"), VOCABULARY, "fp32", ReferenceKernels())
-    step.trainer = step.engine.trainer(step.program, step.program.initial_state())
-    run_step(step, some_rows())
-    assert len(kinds) == 1
-    assert "IndexedSlices" not in kinds
+    def watched(self, *arguments):
+        loss, gradients = differentiate(self, *arguments)
+        kinds.update(type(gradient).__name__ for gradient in gradients.values())
+        return loss, gradients
+
+    monkeypatch.setattr(TensorFlowTrainer, "_gradients", watched)
+    run_step(make_step(make_engine(), "model.tie_embeddings=none"), some_rows())
+    assert kinds and "IndexedSlices" not in kinds
 
 
 def test_the_lstm_trains_through_xla_with_accumulation_and_recomputing(make_engine, engine):

@@ -3,6 +3,7 @@
 import os
 import re
 
+import pytest
 import tensorflow as tf
 
 from tests.steps import make_step, run_step, some_rows, stage
@@ -10,6 +11,8 @@ from tfmp.engines.base import QUICK_TO_COMPILE
 from tfmp.engines.tensorflow import xla_options
 from tfmp.engines.tensorflow.build import cuda_build
 from tfmp.engines.tensorflow.internals import reread_xla_flags
+
+pytestmark = pytest.mark.framework
 
 
 def test_a_step_takes_no_int32_which_would_stay_on_the_host(engine):

@@ -7,7 +7,7 @@ import pytest
 from tfmp.config import load_config
 from tfmp.training.step.schedule import learning_rate
 
-pytestmark = pytest.mark.usefixtures("originals")
+pytestmark = [pytest.mark.framework, pytest.mark.usefixtures("originals")]
 PLAIN = """\
 model_dir: nothing_yet
 data:

@@ -10,7 +10,7 @@ from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.importers.opennmt import importing as opennmt
 from tfmp.importers.opennmt.their_checkpoint import read_their_checkpoint
 
-pytestmark = pytest.mark.usefixtures("originals")
+pytestmark = [pytest.mark.framework, pytest.mark.usefixtures("originals")]
 DEFINITION = Path("untied/model_description.py")
 WEIGHTS = Path("untied/ckpt-600.data-00000-of-00001")
 

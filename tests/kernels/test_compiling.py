@@ -9,6 +9,8 @@ import pytest
 from tests.support import ROOT
 from tfmp.kernels.target import Target
 
+pytestmark = pytest.mark.framework
+
 
 @pytest.mark.engine
 def test_every_kernel_compiles_once_and_the_whole_step_lowers(backend, tmp_path):

@@ -14,6 +14,7 @@ from tfmp.report.charts import Chart, Series
 from tfmp.report.drawing import colour_of, draw
 from tfmp.report.history import History, field, fp32_tokens_per_s
 
+pytestmark = pytest.mark.framework
 MARKUP = "\"'><img src=x.png><script>$\\frac{$ & ü"
 needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 

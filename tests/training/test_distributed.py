@@ -68,6 +68,7 @@ def finish(workers, code):
     return logs
 
 
+@pytest.mark.slow("jax")
 def test_two_workers_are_one_process_through_a_signal_and_a_lost_chief(cli, start_worker, tmp_path):
     """One run shows several things, since each start loads the framework twice."""
     folder = tmp_path / "two"
@@ -109,6 +110,7 @@ def test_two_workers_are_one_process_through_a_signal_and_a_lost_chief(cli, star
     assert len(list(folder.glob("events.*"))) == 3  # one for each start of the chief
 
 
+@pytest.mark.slow("tensorflow")
 def test_workers_sum_in_16_bits_and_stop_early_together(backend, start_worker, tmp_path):
     settings = ("precision=bf16", "train.reduce_in_16_bits=true", "train.eval_metric=chrf", "decoding.beam_size=1")
     settings += (

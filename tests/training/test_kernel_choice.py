@@ -13,6 +13,7 @@ from tfmp.processes import side_by_side
 from tfmp.processes.side_by_side import SideBySide
 from tfmp.training.step.kernel_choice import choose_kernels
 
+pytestmark = pytest.mark.framework
 BF16 = Runtime("tensorflow", "gpu", precision="bf16", xla=True)
 FP8 = BF16.with_precision("fp8")
 A100, H100 = survey_of("A100", (8, 0)), survey_of("H100", (9, 0))

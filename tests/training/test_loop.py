@@ -1,5 +1,6 @@
 import logging
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.data.stream import RowStream
 from tfmp.errors import OutOfMemoryError
 from tfmp.training import session
+from tfmp.training.metrics import throughput
 from tfmp.training.step import program as step
 from tfmp.training.validation import Validator
 
@@ -34,11 +36,13 @@ def test_the_model_learns_and_every_sink_gets_the_same_figures(trained_run):
 def test_two_replicas_evaluating_and_stopping_early(cli, tmp_path, monkeypatch):
     """One run shows several things, since each run compiles."""
     compiled, waits = [], []
+    clock = SimpleNamespace(leap=0, perf_counter=lambda: time.perf_counter() + clock.leap)
+    monkeypatch.setattr(throughput, "time", clock)
     evaluate, settle = Validator.evaluate, session.Session._settle
 
     def watched_evaluate(self, abandoned):
         logging.basicConfig(force=True)  # as a library might, mid-run
-        time.sleep(0.5)
+        clock.leap += 1000
         results = evaluate(self, abandoned)
         compiled.append((self._trainer.compilations(), len(self.scorer.shapes), len(self.decoder.shapes)))
         return results
@@ -65,10 +69,8 @@ def test_two_replicas_evaluating_and_stopping_early(cli, tmp_path, monkeypatch):
     assert log.count("step 40 |") == 1
     assert "512 slots a side an update = 2 replica(s)" in log
     assert trained[-1]["tokens_per_s"] / trained[-1]["steps_per_s"] > 2 * 256
-    assert trained[-1]["seconds_apart"]["evaluating"] > 2
-    on_the_clock = trained[-1]["training_seconds"] - trained[0]["training_seconds"]
-    apart = sum(trained[-1]["seconds_apart"].values()) - sum(trained[0]["seconds_apart"].values())
-    assert on_the_clock + apart == pytest.approx(trained[-1]["time"] - trained[0]["time"], abs=0.3)
+    assert trained[-1]["seconds_apart"]["evaluating"] // 1000 == 4  # each evaluation's leap, and none in training
+    assert trained[-1]["training_seconds"] < 1000
 
 
 def test_a_starved_input_is_named_once_and_an_epoch_limit_ends_the_run(cli, tmp_path, monkeypatch):
@@ -105,11 +107,23 @@ def test_endless_overflow_exits_4_and_keeps_the_last_good_checkpoint(
 
     monkeypatch.setattr(step.TrainingProgram, "scalars", poisoned)
     settings = ("train.max_steps=100", "train.save_every=4", "train.log_every=1", f"precision={precision}")
-    assert remedy in cli.refused("train", *tiny_arguments(tmp_path, *settings), "--nobaseline", code=4)
+    message = cli.refused("train", *tiny_arguments(tmp_path, *settings), "--nobaseline", code=4)
+    assert remedy in message and "The first non-finite value arose in the loss" in message
     assert sum(event["skipped_steps"] for event in events(tmp_path, "train")) == skips
     kept = RunDirectory(tmp_path).newest_intact()
     assert np.isfinite(flat(kept.state["weights"])).all()
     assert kept.state["scalars"]["updates"] == 4
+
+
+def test_a_divergence_names_the_layer_where_it_began(cli, tmp_path, monkeypatch):
+    def with_one_huge_matrix(shapes, seed):
+        weights = initial_weights(shapes, seed)
+        return weights | {"decoder.0.ffn.output.kernel": weights["decoder.0.ffn.output.kernel"] * 1e6}
+
+    initial_weights = step.initial_weights
+    monkeypatch.setattr(step, "initial_weights", with_one_huge_matrix)
+    arguments = tiny_arguments(tmp_path, "precision=fp16", "train.max_steps=40")
+    assert "arose in the output of decoder.0.ffn" in cli.refused("train", *arguments, "--nobaseline", code=4)
 
 
 def test_fine_tuning_takes_architecture_weights_and_tokenizer_and_a_fresh_optimizer(cli, trained_run, tmp_path):

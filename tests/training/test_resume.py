@@ -91,6 +91,7 @@ def test_a_finished_run_is_left_alone_but_for_a_missing_average(cli, first_seven
     assert run.select(None)[0].manifest.averaged_steps == [7]  # step 5 was saved only for being the best
 
 
+@pytest.mark.slow("jax")
 def test_saves_for_a_best_score_neither_push_out_the_scheduled_ones_nor_are_averaged(cli, tmp_path):
     settings = ("train.eval_every=1", "train.save_every=4", "train.keep_checkpoints=3", "train.average_last=3")
     train(cli, tmp_path, 12, *settings, "precision=fp32", "train.early_stopping.patience=0")
@@ -133,6 +134,7 @@ def test_an_old_best_is_not_the_default_once_training_goes_on_unevaluated(cli, f
     assert [run.select(choice)[0].manifest.progress.step for choice in (None, "best")] == [8, 7]
 
 
+@pytest.mark.slow("tensorflow")
 def test_sigterm_saves_and_exits_75_after_about_ten_lines_of_start_up(cli, tmp_path):
     process = cli.start("train", *tiny_arguments(tmp_path, "train.max_steps=100000", "train.log_every=3"))
     start_up = []

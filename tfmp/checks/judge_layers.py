@@ -58,7 +58,7 @@ def _summary(findings: list[Finding], inspection: Inspection) -> Check:
     lines = [f"{each.layer} {each.detail}: {each.flops_share:.1%} of the FLOPs" for each in listed]
     if len(findings) > len(listed):
         lines.append(f"and {len(findings) - len(listed)} smaller findings, which --json lists")
-    remedies = {finding.problem: f"{finding.problem.capitalize()}: {finding.remedy}" for finding in listed}
+    remedies = {each.problem: f"For a layer that is {each.problem}: {each.remedy}" for each in listed}
     if unknown := dict.fromkeys(inspection.name_of(each.layer) or _OUTSIDE for each in inspection.unknown):
         lines.append(f"unknown, as its work could not be counted: {', '.join(unknown)}")
     if not lines:
@@ -66,4 +66,4 @@ def _summary(findings: list[Finding], inspection: Inspection) -> Check:
     is_trivial = sum(finding.flops_share for finding in findings) < _WORTH_A_WARNING
     if is_trivial and not unknown and all(finding.problem == "misaligned" for finding in findings):
         return Check("layers", "pass", "\n".join(lines))  # such as a head of 10 classes
-    return Check("layers", "warn", "\n".join(lines), " ".join(remedies.values()) or "See the row on matmul dtypes.")
+    return Check("layers", "warn", "\n".join(lines), "\n".join(remedies.values()) or "See the row on matmul dtypes.")

@@ -13,6 +13,14 @@ _KNOWN_NAMES = (
     ("communication", r"nccl|MemcpyP2P|MemcpyPtoP"),
     ("tensor cores", r"^attention_(forward|backward)$"),  # these two are tfmp's fused kernels
     ("memory-bound", r"^((add_norm|relu)_(forward|backward)|loss_and_gradient|quantize_both_ways)$"),
+    ("tensor cores", r"MmaTensorOp|_hmma_"),  # in cuDNN's convolutions
+    ("memory-bound", r"nhwcToNchw|nchwToNhwc|AddPadding|init_device_workspace|scalePackedTensor|^void tensorflow::"),
+    ("memory-bound", r"_elementWise_|elemWiseRNNcell|RNN(In|Out)putRearrangement"),
+    # cuDNN's direct convolutions, and the transforms of those by FFT and Winograd.
+    (
+        "other matmuls",
+        r"(wgrad_alg\d|dgrad|convolve_common)_engine|fft[123]d_|flip_filter|region_transform|winograd_nonfused",
+    ),
     ("memory-bound", r"^[Mm]em(cpy|set)|splitKreduce|epilogue::|Eigen|cub::|topk|_GPU_DT_|functor::"),
     ("other matmuls", r"ffma|simt|[sdh]gemm(_|Ex|NN|NT|TN)|gemv|gemmSN|gemmk1|dot_kernel"),
     (

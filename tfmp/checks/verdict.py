@@ -57,7 +57,7 @@ class CheckReport:
         width = max((len(check.name) for check in self.checks), default=0)
         lines = []
         for check in self.checks:
-            text = check.detail.splitlines() + ([f"Remedy: {check.remedy}"] if check.remedy else [])
+            text = check.detail.splitlines() + (f"Remedy: {check.remedy}".splitlines() if check.remedy else [])
             lines.append(f"{check.status:7}  {check.name:{width}}  {text[0]}")
             lines += [" " * (width + 11) + line for line in text[1:]]
         return "\n".join(lines)
