@@ -55,7 +55,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def loading_no_framework_in_the_fast_tier(request):
     yield
-    assert not (request.config.getoption("--fast") and {"keras", "tensorflow", "jax"} & set(sys.modules))
+    if request.config.getoption("--fast") and {"keras", "tensorflow", "jax"} & set(sys.modules):
+        pytest.exit(f"A framework was loaded by the end of {request.node.nodeid}. Give that file a `pytestmark`.", 1)
 
 
 def pytest_runtest_setup(item):

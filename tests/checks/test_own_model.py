@@ -74,6 +74,16 @@ def test_a_sound_model_passes_with_every_product_counted_forward_and_backward(st
     assert (finding.layer, finding.problem) == (inspection.name_of(inspection.placements[0].layer), "on the CPU")
 
 
+def test_a_fixed_loss_scale_is_the_one_that_is_judged(start):
+    def build():
+        model = keras.Sequential([keras.Input((8,)), layers.Dense(8)])
+        model.compile(keras.optimizers.SGD(loss_scale_factor=8), "mse", auto_scale_loss=False)
+        return model, (np.ones((8, 8), "float32"),) * 2
+
+    ranges = start(build, "fp32").value_ranges()
+    assert (ranges.loss_scale, ranges.is_scale_fixed) == (8, True)
+
+
 def test_every_kind_of_convolution_is_counted_alike_on_both_engines(start):
     def build():
         flat = [layers.Reshape((64, 16)), layers.Conv1D(8, 3, padding="same", name="1d")]

@@ -121,20 +121,19 @@ def test_idle_time_is_the_gaps_between_kernels_on_each_device():
     assert judge_observed(Profile(), (9, 0), True, None).status == "warn"
 
 
-def test_tensorflow_reads_gpu_kernels_from_a_trace(engine, tmp_path):
-    from tensorflow.tsl.profiler.protobuf import xplane_pb2
-
-    space = xplane_pb2.XSpace()
-    for plane_name, line_name in (
-        ("/device:GPU:0", "Stream #7"),
-        ("/device:GPU:0", "XLA Ops"),
-        ("/host:CPU", "Stream"),
-    ):
-        plane = space.planes.add(name=plane_name)
-        plane.event_metadata[1].name = "gemm"
-        plane.lines.add(name=line_name, timestamp_ns=10).events.add(metadata_id=1, offset_ps=2000, duration_ps=5000)
-    (tmp_path / "a.xplane.pb").write_bytes(space.SerializeToString())
-    assert engine.read_trace(tmp_path / "a.xplane.pb") == [KernelRun("gemm", "GPU:0", 12, 5)]
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("sm90_xmma_fprop_image_first_layer_f16f16_f32_f16_nhwckrsc_nhwc_hmma_k64c4r7s7_stride2x2", "tensor cores"),
+        ("sm80_xmma_fprop_implicit_gemm_f32f32_f32f32_f32_nchwkcrs_nchw_tilesize256x64x8_g1_ffma", "other matmuls"),
+        ("void cudnn::cnn::wgrad_alg1_engine_NHWC<float, float, 128, 5, 5, 3, 3, 3, false, true>", "other matmuls"),
+        ("void cudnn::engines_precompiled::nhwcToNchwKernel<float, float, float, true, false>", "memory-bound"),
+        ("void LSTM_elementWise_bp1<__half, __half, float>", "memory-bound"),
+        ("main_kernel", "unknown"),
+    ],
+)
+def test_cudnn_s_kernels_as_an_h100_names_them(name, kind):
+    assert classify(Kernel(name, 1, 1), (9, 0)) == kind
 
 
 def older_card(name="Tesla V100-SXM2-16GB", capability=(7, 0), built_for=("sm_70", "compute_90"), card=None, **op):

@@ -13,7 +13,7 @@ from tfmp.data.demo import demo_pairs
 from tfmp.data.tokenizer import Tokenizer
 from tfmp.data.tokenizer_training import tokenizers_for
 
-TEXT = demo_pairs("test")[:60]
+TEXT = [*demo_pairs("test")[:60], ("a\tb \u2581", "c\td")]
 FILES = "source: train.en, target: train.de"
 OLD_MODEL = FIXTURES / "format_1" / "run" / "sentencepiece.model"
 AWKWARD = [" ", "  ", "\t", "\u2581", "\u00a0", "\u200c", "\u2047", "\ufffd", "</s>", "<unk>", "<0x41>", "<2de>", "we "]
@@ -32,7 +32,7 @@ def tokenizer(request, tmp_path_factory):
 @settings(max_examples=200)
 @given(LINES.filter(str.strip))
 @example("5\u00b2 m\u00b3, \u00bd kg\u00a0: \u4f60\u597d\uff0c\u4e16\u754c\uff01 \u0e17\u0e33 e\u0323\u0301 \U0001f9ea")
-@example("\u2581 a\t\u2581\u2581  b\u2581")
+@example("\0\u2581 a\t\u2581\u2581  b\u2581")
 def test_any_text_of_any_script_comes_back_exactly(tokenizer, line):
     (ids,) = tokenizer.encode([line])
     assert tokenizer.decode(ids) == line

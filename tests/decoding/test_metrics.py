@@ -33,3 +33,7 @@ def test_references_without_spaces_decide_where_the_language_says_nothing():
         "char",
         "13a",
     ]
+
+
+def test_training_goes_on_without_mecab():
+    assert tokeniser_of("Japanese", [], True).startswith(("char", "ja-mecab"))

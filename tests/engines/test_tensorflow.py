@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tests.steps import make_step, run_step, some_rows, stage
 from tfmp.engines.base import QUICK_TO_COMPILE
+from tfmp.engines.facts import KernelRun
 from tfmp.engines.tensorflow import xla_options
 from tfmp.engines.tensorflow.build import cuda_build
 from tfmp.engines.tensorflow.internals import reread_xla_flags
@@ -61,3 +62,19 @@ def test_a_tensorflow_that_takes_no_options_says_so(engine, monkeypatch, capsys)
     step.trainer._takes_options = True
     run_step(step, some_rows())
     assert "XLA_FLAGS='--xla_gpu_enable_triton_gemm=false'" in capsys.readouterr().err
+
+
+def test_tensorflow_reads_gpu_kernels_from_a_trace(engine, tmp_path):
+    from tensorflow.tsl.profiler.protobuf import xplane_pb2
+
+    space = xplane_pb2.XSpace()
+    for plane_name, line_name in (
+        ("/device:GPU:0", "Stream #7"),
+        ("/device:GPU:0", "XLA Ops"),
+        ("/host:CPU", "Stream"),
+    ):
+        plane = space.planes.add(name=plane_name)
+        plane.event_metadata[1].name = "gemm"
+        plane.lines.add(name=line_name, timestamp_ns=10).events.add(metadata_id=1, offset_ps=2000, duration_ps=5000)
+    (tmp_path / "a.xplane.pb").write_bytes(space.SerializeToString())
+    assert engine.read_trace(tmp_path / "a.xplane.pb") == [KernelRun("gemm", "GPU:0", 12, 5)]

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import events
+from tfmp.api import import_opennmt as opennmt
 from tfmp.checkpoints.run_directory import RunDirectory
-from tfmp.importers.opennmt import importing as opennmt
 from tfmp.importers.opennmt.their_checkpoint import read_their_checkpoint
 
 pytestmark = [pytest.mark.framework, pytest.mark.usefixtures("originals")]

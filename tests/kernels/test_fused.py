@@ -1,5 +1,7 @@
 """Each fused kernel against its reference: in Triton's interpreter, which has no bf16."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from keras import ops
@@ -13,7 +15,6 @@ from tfmp.checks import kernel_cases
 from tfmp.kernels.fused import FusedKernels
 from tfmp.kernels.interface import NORM_POWER, DenseWeights, Dropout, NormWeights, OutputWeights, Ranges, Visibility
 from tfmp.kernels.reference.kernels import ReferenceKernels
-from tfmp.models.model import POLICIES
 from tfmp.training.step.program import TrainingProgram
 
 pytestmark = pytest.mark.engine
@@ -151,7 +152,7 @@ def test_a_whole_step_in_fp16_on_a_sharded_batch(make_engine, reference):
 
 
 def test_fp8_measures_its_ranges_in_a_skipped_step_and_then_trains(make_engine, reference, monkeypatch):
-    monkeypatch.setitem(POLICIES, "fp8", "float32")
+    monkeypatch.setitem(PRECISIONS, "fp8", replace(PRECISIONS["fp8"], policy="float32"))
     step = fused_step(make_engine(replicas=2), "fp8")
     assert not run_step(step, some_rows()).is_finite
     metrics, gradient = first_gradient(step, some_rows())

@@ -90,8 +90,8 @@ def benchmark_model(function: ModelFunction, config: Config, options: BenchmarkO
             assert measured is not None
             measurements.append(measured)
             log.info(f"Timed {precision}")
-    results = compare(measurements, counts_examples=True)
-    checks = _judge_own_model(measurements) + judge_ranges(runs.ranges, None, runs.scales_loss)
+    results = runs.with_starting_losses(compare(measurements, counts_examples=True))
+    checks = _judge_own_model(measurements) + judge_ranges(runs.ranges, None)
     overflow = first_overflow(runs.ranges) if "fp16" in precisions else None
     advice = recommend_for_own_model(results, overflow, checks)
     data = f"the batch of {measurements[0].shape.rows:,} that {function} gives"

@@ -56,10 +56,13 @@ def check_model(function: ModelFunction, config: Config, mixed_precision: bool) 
     def check_step(runtime: Runtime, processes: SideBySide) -> CheckReport:
         log.info(f"Compiling the {runtime.precision} training step of {function}")
         with OwnModelRuns(function, runtime, processes) as runs:
-            measured = {
-                precision: runs.run(precision, _request(runtime) if precision == runtime.precision else None)
-                for precision in _compared_precisions(runtime)
-            }[runtime.precision]
+            for precision in _compared_precisions(runtime):
+                if precision == runtime.precision:
+                    measured = runs.run(precision, _request(runtime))
+                elif precision == "fp32":
+                    runs.run(precision, None)
+                else:
+                    runs.try_ranges(precision)
         assert measured is not None and measured.inspection is not None
         device = f"{runtime.device.upper()}:0"
         return (
@@ -67,7 +70,7 @@ def check_model(function: ModelFunction, config: Config, mixed_precision: bool) 
                 list(judge_measured_step(measured, runtime, None, processes.memory_limit(measured.memory_limit)))
             )
             + judge_layers(measured.inspection, runtime.precision, measured.uses_tf32, measured.capability, device)
-            + judge_ranges(runs.ranges, runtime.precision, runs.scales_loss)
+            + judge_ranges(runs.ranges, runtime.precision)
         )
 
     def choose(config: Config, survey: Survey) -> Runtime:

@@ -123,12 +123,8 @@ class KerasStep:
 
     def work_in(self, batches: list[Any]) -> Work:
         examples = next((len(leaf) for leaf in keras.tree.flatten(self._batch) if getattr(leaf, "shape", ())), 1)
-        optimizer = self._model.optimizer
-        scales_loss = isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or bool(optimizer.loss_scale_factor)
         kernels = "XLA" if self._model.jit_compile else "the framework's, without XLA"
-        return Work(
-            self._model.dtype_policy.name, kernels, BatchShape(1, 1, examples, 1), examples, self._flops, scales_loss
-        )
+        return Work(self._model.dtype_policy.name, kernels, BatchShape(1, 1, examples, 1), examples, self._flops)
 
     def queue_all_reduce(self) -> Tensor | None:
         return None
@@ -142,12 +138,14 @@ class KerasStep:
             y_pred = model(x, training=True) if takes_training(model) else model(x)
             return model.compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight)
 
+        is_dynamic = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer) or model.auto_scale_loss
+        fixed_scale = None if is_dynamic else model.optimizer.loss_scale_factor or 1.0
         weights = [weight.numpy() for weight in model.trainable_weights]
         try:
             with self._engine.explaining_memory_errors("Try a smaller batch."), self._as_theirs("cannot be followed"):
-                return measure_ranges(self._engine, model, weights, loss_of, self._batch)
+                return measure_ranges(self._engine, model, weights, loss_of, self._batch, fixed_scale)
         except InputError as error:  # such as a model with a `train_step` of its own, and no loss
-            return ValueRanges(math.nan, 1.0, [], str(error))
+            return ValueRanges(math.nan, 1.0, [], problem=str(error))
 
 
 def _each_array(function: Any, batch: Any) -> Any:

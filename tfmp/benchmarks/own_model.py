@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Self
 
 from tfmp.benchmarks.measuring import Measurement, Request, engine_for, time_step
 from tfmp.benchmarks.model_function import ModelFunction
+from tfmp.benchmarks.precisions import Result
 from tfmp.engines import Runtime
 from tfmp.engines.base import Engine
 from tfmp.engines.facts import ValueRanges
+from tfmp.errors import InputError
 from tfmp.processes.side_by_side import WHOLE_CARD, SideBySide
 from tfmp.processes.turns import Seat
 
@@ -36,7 +38,6 @@ class OwnModelRuns:
 
     def __init__(self, function: ModelFunction, runtime: Runtime, processes: SideBySide) -> None:
         self.ranges: dict[str, ValueRanges] = {}
-        self.scales_loss = True  # in fp16
         self._function, self._processes = function, processes
         # As in the user's own program: the model says whether XLA compiles it, and TensorFlow places what it can.
         self._runtime = replace(runtime, xla=runtime.backend == "jax", xla_for_training=False, soft_placement=True)
@@ -52,20 +53,34 @@ class OwnModelRuns:
         """With no request, only the ranges are measured."""
         runtime = self._runtime if precision == self._runtime.precision else self._runtime.with_precision(precision)
         subject = OwnModel(self._function, runtime, Path(self._folder.name, "start"))
-        measured, self.ranges[precision], scales_loss = self._processes.run(
+        measured, self.ranges[precision] = self._processes.run(
             f"the model in {precision}", WHOLE_CARD, _measure, subject, request
         )
-        if precision == "fp16":
-            self.scales_loss = scales_loss
         return measured
 
+    def try_ranges(self, precision: str) -> None:
+        """In a precision that nobody asked for, so a model that cannot run in it is no error."""
+        try:
+            self.run(precision, None)
+        except InputError as error:
+            self.ranges[precision] = ValueRanges(math.nan, 1.0, [], problem=str(error))
 
-def _measure(subject: OwnModel, request: Request | None, seat: Seat) -> tuple[Measurement | None, ValueRanges, bool]:
+    def with_starting_losses(self, results: list[Result]) -> list[Result]:
+        """Training on one batch drives each precision's loss its own way, so the first losses are what to compare."""
+        first = {name: each.loss for name, each in self.ranges.items() if not each.problem}
+
+        def restated(result: Result) -> Result:
+            if result.loss is None or result.precision not in first:
+                return replace(result, loss_vs_fp32=None)
+            loss, gap = first[result.precision], first[result.precision] - first.get("fp32", math.nan)
+            return replace(
+                result, loss=loss if math.isfinite(loss) else None, loss_vs_fp32=gap if math.isfinite(gap) else None
+            )
+
+        return list(map(restated, results))
+
+
+def _measure(subject: OwnModel, request: Request | None, seat: Seat) -> tuple[Measurement | None, ValueRanges]:
     with engine_for(subject, seat) as engine:
         step = subject.start(engine)
-        measured = time_step(engine, step, request, seat) if request else None
-        ranges = step.value_ranges()
-    if measured and not ranges.problem and math.isfinite(measured.loss):
-        # Training on one batch drives each precision's loss its own way, so the first loss is the one to compare.
-        measured = replace(measured, loss=ranges.loss)
-    return measured, ranges, step.work_in([]).scales_loss
+        return time_step(engine, step, request, seat) if request else None, step.value_ranges()

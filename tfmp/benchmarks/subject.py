@@ -18,7 +18,6 @@ class Work:
     shape: BatchShape
     items: float  # real tokens, or a Keras model's examples
     flops: float
-    scales_loss: bool = True
 
 
 class Step(Protocol):

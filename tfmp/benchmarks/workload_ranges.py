@@ -35,7 +35,9 @@ def _measure(workload: Workload, share: float, precisions: Sequence[str], seat: 
         models = {precision: build_model(config.model, workload.vocabulary, precision) for precision in precisions}
         shapes = models[precisions[0]].weight_shapes()
         weights = weights_to_start_from(config, shapes) or initial_weights(shapes, config.seed)
+        scale = None if isinstance(config.optimizer.loss_scale, str) else config.optimizer.loss_scale
+        rows, token_weight = batch.rows[0, 0], share / batch.target_tokens
         return {
-            precision: ranges_on_rows(engine, model, weights, batch.rows[0, 0], share / batch.target_tokens, config)
+            precision: ranges_on_rows(engine, model, weights, rows, token_weight, config, scale)
             for precision, model in models.items()
         }

@@ -13,9 +13,13 @@ RANGE_CHECK = "fp16 range"
 _LITTLE_HEADROOM = 2.0
 _MUCH_UNDERFLOW = 0.1
 _LISTED = 5
+_DYNAMIC_SCALE = (
+    "The loss scale is fixed. Let it adapt, with Keras's `auto_scale_loss=True` or `optimizer.loss_scale: backoff`, "
+    "or train in bf16."
+)
 
 
-def judge_ranges(ranges: Mapping[str, ValueRanges], precision: str | None, scales_loss: bool = True) -> CheckReport:
+def judge_ranges(ranges: Mapping[str, ValueRanges], precision: str | None) -> CheckReport:
     """`ranges` holds fp32's, and any others. `precision` is the one to train in, if that has been chosen."""
     remedy = "Watch the loss when you try 16 bits."
     gaps = [
@@ -51,14 +55,14 @@ def judge_ranges(ranges: Mapping[str, ValueRanges], precision: str | None, scale
         )
     checks = [
         _judge_overflow(ranges, narrow, precision),
-        _judge_underflow(narrow, reference.loss_scale, scales_loss),
+        _judge_underflow(narrow, reference.loss_scale, reference.is_scale_fixed),
         *(_judge_error(name, layers) for name in others),
     ]
     return CheckReport(checks + gaps, [], layers)
 
 
 def first_overflow(ranges: Mapping[str, ValueRanges]) -> str | None:
-    """Where the forward pass leaves fp16's range: by fp32's values, or inside a layer, as fp16's own pass shows."""
+    """Where a pass leaves fp16's range: by fp32's values, or inside a layer, as fp16's own pass shows."""
     ranges = _measured(ranges)
     if "fp32" not in ranges:
         return None
@@ -72,7 +76,14 @@ def first_overflow(ranges: Mapping[str, ValueRanges]) -> str | None:
             return f"{layer.name} is the first layer to overflow: its output reaches {largest:,.0f}"
         if math.isinf(layer.largest_activation):
             return f"{layer.name} is the first layer to overflow: its output is not finite in fp16"
-    return "the loss overflows" if "fp16" in ranges and not math.isfinite(ranges["fp16"].loss) else None
+    if "fp16" in ranges and not math.isfinite(ranges["fp16"].loss):
+        return "the loss overflows"
+    scale = ranges["fp32"].loss_scale
+    for layer in reversed(ranges["fp32"].layers):
+        if layer.name not in kept_wide and (largest := layer.largest_gradient * scale) > FP16_LARGEST:
+            how = f"its gradient reaches {largest:,.0f} at a loss scale of {scale:,g}"
+            return f"{layer.name} is the first layer to overflow: {how}"
+    return None
 
 
 def _measured(ranges: Mapping[str, ValueRanges]) -> dict[str, ValueRanges]:
@@ -92,6 +103,8 @@ def _judge_overflow(ranges: Mapping[str, ValueRanges], narrow: list[LayerRange],
         return Check(RANGE_CHECK, "fail", detail, "Look for NaN or infinity in the batch and in that layer's weights.")
     if overflow := first_overflow(ranges):
         remedy = "Train in bf16, which has float32's range, or keep that layer and the next in float32."
+        if reference.is_scale_fixed and "gradient" in overflow:
+            remedy = _DYNAMIC_SCALE
         if precision not in ("fp16", None):
             remedy = f"This does not affect {precision}. Do not switch to fp16."
         detail = f"{overflow}, and fp16 ends at {FP16_LARGEST:,.0f}"
@@ -99,7 +112,7 @@ def _judge_overflow(ranges: Mapping[str, ValueRanges], narrow: list[LayerRange],
     activation = max(narrow, key=lambda layer: layer.largest_activation)
     gradient = max(narrow, key=lambda layer: layer.largest_gradient)
     detail = (
-        f"the largest activation is {activation.largest_activation:,.4g}, in {activation.name}, and fp16 ends at "
+        f"the largest activation is {activation.largest_activation:,.5g}, in {activation.name}, and fp16 ends at "
         f"{FP16_LARGEST:,.0f}\nthe largest gradient is {gradient.largest_gradient:,.3g}, in {gradient.name}"
     )
     if activation.largest_activation * _LITTLE_HEADROOM > FP16_LARGEST:
@@ -107,13 +120,12 @@ def _judge_overflow(ranges: Mapping[str, ValueRanges], narrow: list[LayerRange],
     return Check(RANGE_CHECK, "pass", detail)
 
 
-def _judge_underflow(narrow: list[LayerRange], scale: float, scales_loss: bool) -> Check:
-    def lost(layer: LayerRange) -> float:
-        return layer.underflow_scaled if scales_loss else layer.underflow_unscaled
-
+def _judge_underflow(narrow: list[LayerRange], scale: float, is_scale_fixed: bool) -> Check:
     # Among equals the last comes first, since the gradient gets there first.
-    ranked = sorted(narrow, key=lambda layer: (round(lost(layer), 2), round(layer.underflow_unscaled, 2)))[::-1]
-    harmed = [layer for layer in ranked if lost(layer) > _MUCH_UNDERFLOW]
+    ranked = sorted(narrow, key=lambda layer: (round(layer.underflow_scaled, 2), round(layer.underflow_unscaled, 2)))[
+        ::-1
+    ]
+    harmed = [layer for layer in ranked if layer.underflow_scaled > _MUCH_UNDERFLOW]
     lines = [
         f"{layer.name}: {layer.underflow_unscaled:.1%} of its gradient values underflow without loss scaling, "
         f"and {layer.underflow_scaled:.1%} at a scale of {scale:,g}"
@@ -124,8 +136,8 @@ def _judge_underflow(narrow: list[LayerRange], scale: float, scales_loss: bool) 
     if not harmed:
         return Check("fp16 underflow", "pass", f"the worst layer is {lines[0]}")
     remedy = "Train in bf16, which has float32's range, or scale up what makes those gradients so small."
-    if not scales_loss:
-        remedy = "The optimizer does not scale the loss. Compile the model with `auto_scale_loss=True`, or use bf16."
+    if is_scale_fixed:
+        remedy = _DYNAMIC_SCALE
     return Check("fp16 underflow", "warn", "\n".join(lines), remedy)
 
 

@@ -104,7 +104,7 @@ def judge_eligible(
         return Check(name, "warn", f"{detail}, of those that could be counted", remedy)
     if not odd:
         return Check(name, "pass", detail)
-    unit = min(unit for _, unit in candidates)
+    unit = max(unit for matmul, unit in candidates if matmul.misaligned_sizes(unit))
     changes = list(_alignment_changes(config, unit)) if config else []
     remedy = f"Set {'; '.join(changes)}." if changes else f"Make those sizes multiples of {unit}."
     return Check(name, "warn", f"{detail}; not multiples of {unit}: {', '.join(map(str, odd))}", remedy)

@@ -19,7 +19,7 @@ _KNOWN_NAMES = (
     # cuDNN's direct convolutions, and the transforms of those by FFT and Winograd.
     (
         "other matmuls",
-        r"(wgrad_alg\d|dgrad|convolve_common)_engine|fft[123]d_|flip_filter|region_transform|winograd_nonfused",
+        r"(wgrad_alg\d|dgrad|convolve_common)_engine|wgrad2d_|fft[123]d_|flip_filter|region_transform|winograd_nonfused",
     ),
     ("memory-bound", r"^[Mm]em(cpy|set)|splitKreduce|epilogue::|Eigen|cub::|topk|_GPU_DT_|functor::"),
     ("other matmuls", r"ffma|simt|[sdh]gemm(_|Ex|NN|NT|TN)|gemv|gemmSN|gemmk1|dot_kernel"),

@@ -60,7 +60,7 @@ class Tokenizer:
             self.start_id, self.end_id, self.unknown_id = (self._ids[t] for t in ("<s>", "</s>", "<unk>"))
             if escapes:
                 del self._ids["<s>"], self._ids["</s>"]
-        self._escapes_space_marks = escapes and bool(self.byte_ids) and self.byte_ids[9] in self._split(["a\tb"])[0]
+        self._escapes_space_marks = escapes and bool(self.byte_ids) and self.byte_ids[0] in self._split(["a\0b"])[0]
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -112,12 +112,12 @@ class Tokenizer:
         return [[self._ids.get(token, self.unknown_id) for token in tokens] for tokens in split]
 
     def _with_space_marks(self, text: str) -> list[int]:
-        """SentencePiece would read the mark as a space. A tab, which is always one byte, holds its place."""
-        originals = iter(re.findall(f"[\t{_SPACE_MARK}]", text))
+        """SentencePiece would read the mark as a space. NUL, which no piece has in it, holds its place."""
+        originals = iter(re.findall(f"[\0{_SPACE_MARK}]", text))
         ids = []
-        for index in self._split([text.replace(_SPACE_MARK, "\t")])[0]:
-            is_tab = index == self.byte_ids[9]
-            ids += [self.byte_ids[value] for value in next(originals).encode()] if is_tab else [index]
+        for index in self._split([text.replace(_SPACE_MARK, "\0")])[0]:
+            is_nul = index == self.byte_ids[0]
+            ids += [self.byte_ids[value] for value in next(originals).encode()] if is_nul else [index]
         return ids
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from tfmp.config import DecodingConfig
 from tfmp.data.tokenizer import Tokenizers
-from tfmp.decoding.long_lines import split_line
+from tfmp.decoding.long_lines import join_parts, split_line
 from tfmp.decoding.search import Search, beam_search
 from tfmp.decoding.translation import Translation
 from tfmp.engines.base import Engine, Group, Tensor
@@ -176,7 +176,7 @@ def _join(parts: list[list[Translation]]) -> list[Translation]:
         return parts[0] if parts else [_BLANK]
     return [
         Translation(
-            " ".join(part.text for part in same_rank),
+            join_parts([part.text for part in same_rank]),
             sum(part.log_probability for part in same_rank),
             sum(part.score for part in same_rank) / len(same_rank),
         )

@@ -2,22 +2,32 @@
 
 import bisect
 import re
+from collections.abc import Sequence
 
 from tfmp.data.tokenizer import Tokenizer
 
 _CLOSERS = "\"')\\]\u00bb\u201d\u2019\u300d\u300f\uff09"
 # A full stop ends no sentence after a short word with a capital, as in "Dr.", or after a short number.
 _SENTENCE_END = re.compile(
-    rf"(?:(?<!\b[A-Z\d])(?<!\b[A-Z\d][a-z\d])(?<!\bMrs)\.|[!?\u061f\u0964])[{_CLOSERS}]*\s+(?![a-z\s])"
+    rf"(?:(?<!\b[A-Z\d])(?<!\b[A-Z\d][a-z\d])(?<!\bMrs)\.|[!?\u061f\u0964])[{_CLOSERS}]*\s+"
     rf"|[\u3002\uff01\uff1f]+[{_CLOSERS}]*\s*"
 )
+_UNSPACED = re.compile("[\u3000-\u9fff\uff00-\uff9f]")
 
 
 def split_line(line: str, tokenizer: Tokenizer, most_tokens: int) -> list[list[int]]:
     """The ids of its sentences. One that is still too long is cut between words, or else between characters."""
-    ends = [match.end() for match in _SENTENCE_END.finditer(line)]
+    ends = [end for match in _SENTENCE_END.finditer(line) if not line[(end := match.end()) : end + 1].islower()]
     sentences = [line[start:stop] for start, stop in zip([0, *ends], [*ends, len(line)], strict=True)]
     return [part for sentence in sentences for part in _even_parts(sentence.strip(), tokenizer, most_tokens)]
+
+
+def join_parts(parts: Sequence[str]) -> str:
+    """With a space between them, but for Chinese and Japanese, which have none."""
+    text = parts[0]
+    for part in parts[1:]:
+        text += part if _UNSPACED.match(text[-1:]) and _UNSPACED.match(part) else f" {part}"
+    return text
 
 
 def _even_parts(text: str, tokenizer: Tokenizer, most_tokens: int) -> list[list[int]]:

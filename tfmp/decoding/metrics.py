@@ -54,20 +54,25 @@ def _script_of(language: str) -> str | None:
 
 
 class TextMetrics:
-    def __init__(self, target_language: str | None, references: Sequence[str] = ()) -> None:
+    """With `may_substitute`, a missing MeCab is told and not refused: in training, BLEU only ranks checkpoints."""
+
+    def __init__(
+        self, target_language: str | None, references: Sequence[str] = (), may_substitute: bool = False
+    ) -> None:
         tokeniser = bleu_tokeniser(target_language, references)
         logging.getLogger("sacrebleu").setLevel(logging.ERROR)
         try:
-            self._metrics = {
-                "bleu": BLEU(tokenize=tokeniser),
-                "bleu_lowercase": BLEU(tokenize=tokeniser, lowercase=True),
-                "chrf": CHRF(),
-            }
+            bleu = BLEU(tokenize=tokeniser)
         except RuntimeError as error:
-            raise InputError(
+            problem = (
                 f"BLEU for {target_language} needs the {tokeniser} tokeniser. "
                 f"Install it with `pip install 'sacrebleu[{tokeniser[:2]}]'`."
-            ) from error
+            )
+            if not may_substitute:
+                raise InputError(problem) from error
+            log.warning(f"{problem} Until then, this run's BLEU counts characters, and compares with no other.")
+            bleu = BLEU(tokenize=(tokeniser := "char"))
+        self._metrics = {"bleu": bleu, "bleu_lowercase": BLEU(tokenize=tokeniser, lowercase=True), "chrf": CHRF()}
 
     def measure(self, translations: Sequence[str], *references: Sequence[str]) -> dict[str, Any]:
         results: dict[str, Any] = {}

@@ -127,6 +127,7 @@ class ValueRanges:
     loss: float
     loss_scale: float
     layers: list[LayerRange]  # those that the loss depends on, in the order in which their outputs are computed
+    is_scale_fixed: bool = False
     problem: str | None = None  # why they could not be measured
 
 

@@ -84,6 +84,7 @@ def measure_ranges(
             for number in dict.fromkeys(tapped)
             if len(rows := seen[: len(tapped)][(numbers == number) & (seen[: len(tapped), _VISITS] > 0)])
         ],
+        is_scale_fixed=bool(loss_scale),
     )
 
 

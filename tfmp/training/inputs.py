@@ -64,11 +64,20 @@ def require_training_data(config: Config) -> None:
 
 
 def read_eval_pairs(config: Config) -> list[tuple[str, str]]:
+    return without_dropped(read_eval_records(config))
+
+
+def without_dropped(records: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    return [pair for pair in records if pair is not DROPPED]
+
+
+def read_eval_records(config: Config) -> list[tuple[str, str]]:
+    """With an empty pair for each dropped row, which is how a checkpoint knows the set that chose its best."""
     if config.data.eval is None:
         raise InputError("--with_eval needs `data.eval`. Add it, as in `eval: {source: val.en, target: val.de}`.")
     ensure_present(config.data.eval, config.data)
-    pairs = [pair for pair in read_pairs(config.data.eval, config.data) if pair is not DROPPED]
-    if not pairs:
+    pairs = list(read_pairs(config.data.eval, config.data))
+    if not without_dropped(pairs):
         raise InputError(f"There are no pairs in {config.data.eval}. Point `data.eval` at some.")
     return pairs
 

@@ -20,8 +20,9 @@ from tfmp.training.inputs import (
     eval_pairs_at_hand,
     open_parent,
     prepare_training_data,
-    read_eval_pairs,
+    read_eval_records,
     require_training_data,
+    without_dropped,
 )
 
 
@@ -60,7 +61,8 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Plan:
             f"Choose a new `model_dir`, with `train.init_from: {run.path}` to start from that average."
         )
     require_training_data(config)
-    eval_pairs = read_eval_pairs(config) if with_eval else None
+    eval_records = read_eval_records(config) if with_eval else []
+    eval_pairs = without_dropped(eval_records) or None
     checkpoint = run.newest_intact() if run.steps() else None
     tokenizers = choose_tokenizers(config)
     manifest = Manifest(architecture=architecture_of(config.model), tokenizer=tokenizers.digest)
@@ -80,7 +82,7 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Plan:
         manifest.progress = _resumed_progress(checkpoint.manifest, config, dataset)
         origin += _describe_changes(run, config)
     if eval_pairs:
-        manifest.progress.selection = _carried_over(manifest.progress.selection, config, eval_pairs)
+        manifest.progress.selection = _carried_over(manifest.progress.selection, config, eval_records)
     manifest.progress.is_evaluation_due &= bool(eval_pairs)
     manifest.progress.selection.is_outdated = not eval_pairs
     manifest.data, manifest.data_version, manifest.seed = dataset.digest, data.version, config.seed

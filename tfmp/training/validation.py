@@ -35,7 +35,9 @@ class Validator:
         self._set = EvaluationSet(
             pairs,
             tokenizers,
-            None if metric == "loss" else TextMetrics(config.data.target_language, [target for _, target in pairs]),
+            None
+            if metric == "loss"
+            else TextMetrics(config.data.target_language, [target for _, target in pairs], may_substitute=True),
         )
         self.scorer = Scorer(step.engine, step.program.model, config.data.max_length, min(budget, _MOST_SCORING_SLOTS))
         self.decoder = Decoder(step.engine, step.program.model, tokenizers, config.data.max_length, budget)

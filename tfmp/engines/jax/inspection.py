@@ -14,7 +14,7 @@ from tfmp.engines.facts import Inspection, Matmul, Placement, Unknown
 from tfmp.kernels.bridges import PTX_CALL
 
 _OPAQUE = re.compile(
-    r"ffi_call|pallas_call|custom_partitioning|triton|cudnn|rnn_|ragged_dot|scaled_|_dot_general|call_tf"
+    r"ffi_call|pallas_call|custom_partitioning|triton|cudnn|rnn_|ragged_dot|scaled_|_dot_general|call_tf|(pure|io)_callback"
 )
 _FUSED_ATTENTION = re.compile(r"dot_product_attention_(fwd|bwd)")
 

@@ -68,7 +68,7 @@ def _multiplied_dtype(site: Site) -> str | None:
 
 def _counted(site: Site) -> list[Matmul | Unknown]:
     op = site.node.op
-    if op.startswith(("XlaCallModule", "XlaCustomCall")):
+    if op.startswith(("XlaCallModule", "XlaCustomCall")) or op in _PYTHON_OPS:
         target = site.attribute("call_target_name")
         return [] if target and target.s.decode() == PTX_CALL else [Unknown(op, facts.OPAQUE, site.layer)]
     if (dtype := _multiplied_dtype(site)) is None:
