@@ -15,6 +15,7 @@ from tfmp.checks import kernel_cases
 from tfmp.kernels.fused import FusedKernels
 from tfmp.kernels.interface import NORM_POWER, DenseWeights, Dropout, NormWeights, OutputWeights, Ranges, Visibility
 from tfmp.kernels.reference.kernels import ReferenceKernels
+from tfmp.precisions import PRECISIONS
 from tfmp.training.step.program import TrainingProgram
 
 pytestmark = pytest.mark.engine
