@@ -19,7 +19,7 @@ from tfmp.engines.layers import Call, hidden_layers, layers_of, wrapping_calls
 from tfmp.errors import InputError
 from tfmp.precisions import FP16_LARGEST, FP16_UNDERFLOW
 
-FIRST_LOSS_SCALE = 2.0**15  # where Keras's dynamic scale starts, and tfmp's
+FIRST_LOSS_SCALE = 2.0**15  # where Keras's dynamic scale starts
 _SMALLEST_SCALE = 2.0**-12
 _MOST_OUTPUTS = 16_384
 _SAMPLED_GRADIENTS = 65_536
