@@ -27,6 +27,10 @@ def run_python(script, cwd):
     return finished.stdout
 
 
+def test_every_public_name_loads():
+    assert all(getattr(tfmp, name) for name in tfmp.__all__)
+
+
 def test_train_works_off_the_main_thread_from_a_merged_config_and_leaves_its_host_alone(tmp_path, capsys):
     def settings():
         return dict(os.environ), [signal.getsignal(each) for each in signal.Signals], logging.getLogger().handlers[:]

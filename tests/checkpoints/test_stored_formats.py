@@ -7,6 +7,7 @@ import pytest
 
 import tfmp
 from tests.support import FIXTURES, events
+from tfmp.checkpoints.run_directory import RunDirectory
 
 pytestmark = pytest.mark.engine
 STORED = FIXTURES / "format_1"
@@ -25,3 +26,12 @@ def test_format_1_resumes_on_the_same_rows_with_the_same_dropout(cli, tmp_path):
     run = shutil.copytree(STORED / "run", tmp_path / "run")
     cli.ok("train", "--config", run / "config.yml", "--set", "train.max_steps=315", "--set", "train.log_every=1")
     assert [event["loss"] for event in events(run, "train")[-15:]] == pytest.approx(EXPECTED["next_losses"], rel=1e-3)
+    assert RunDirectory(run).read_config().decoding.early_stop
+
+
+def test_format_1_finds_better_scores_once_its_search_is_told_to_go_on():
+    translator = tfmp.Translator(STORED / "run", device="cpu")
+    old, new = (
+        [found[0].score for found in translator.search(EXPECTED["sources"], early_stop=stop)] for stop in (None, False)
+    )
+    assert new != old and all(later >= earlier - 1e-5 for earlier, later in zip(old, new, strict=True))

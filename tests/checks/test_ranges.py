@@ -42,3 +42,8 @@ def test_underflow_counts_at_the_scale_that_training_would_use():
 
 def test_a_precision_that_could_not_be_measured_is_never_passed():
     assert verdicts(fp16_problem="no kernel")["fp16 values"].status == "warn"
+
+
+def test_a_model_that_scales_no_loss_is_judged_without_scaling():
+    ranges = {"fp32": ValueRanges(1.0, 1024.0, [SOUND]), "fp16": ValueRanges(1.0, 1.0, [SOUND], is_scale_fixed=True)}
+    assert judge_ranges(ranges, "fp16").checks[1].status == "warn"

@@ -31,12 +31,6 @@ def test_a_config_error_loads_nothing_heavy():
     assert modules_after("train", "--config", "demo.yml", "--set", "model.heads=7") == (2, set())
 
 
-def test_every_public_name_loads():
-    import tfmp
-
-    assert all(getattr(tfmp, name) for name in tfmp.__all__)
-
-
 def test_a_full_stdout_exits_2_and_a_closed_one_exits_0(cli):
     arguments = ("prepare", "--config", "demo.yml", "--show", 20_000)
     with Path("/dev/full").open("w") as full:

@@ -29,7 +29,8 @@ def exported(cli, run, folder, *more):
     pieces = sentencepiece.SentencePieceProcessor(model_file=str(folder / "sentencepiece.model"))
     theirs, sources = ctranslate2.Translator(str(folder), compute_type="float32"), pieces.encode(SOURCES, out_type=str)
     scores = [sum(result.log_probs) for result in theirs.score_batch(sources, pieces.encode(TARGETS, out_type=str))]
-    return scores, [pieces.decode(result.hypotheses[0]) for result in theirs.translate_batch(sources, beam_size=1)]
+    found = theirs.translate_batch(sources, beam_size=1, max_decoding_length=30)
+    return scores, [pieces.decode(result.hypotheses[0]) for result in found]
 
 
 @pytest.mark.slow("jax")
@@ -42,7 +43,7 @@ def test_ctranslate2_scores_and_translates_as_we_do(cli, trained_run, tmp_path, 
     scores, translations = exported(cli, run, tmp_path / "out")
     ours = tfmp.Translator(run, device="cpu")
     assert scores == pytest.approx(ours.score(SOURCES, TARGETS), abs=0.01)
-    assert translations == ours.translate(SOURCES, beam_size=1)
+    assert translations == ours.translate(SOURCES, beam_size=1, max_output_length=30)
 
 
 def test_quantised_exports_are_smaller_and_close(cli, trained_run, tmp_path):

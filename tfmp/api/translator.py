@@ -22,6 +22,7 @@ class SearchOptions(TypedDict, total=False):
     beam_size: int | None
     batch_size: int | None
     length_penalty: float | None
+    early_stop: bool | None
     max_input_length: int | None
     max_output_length: int | None
 

@@ -138,8 +138,11 @@ class KerasStep:
             y_pred = model(x, training=True) if takes_training(model) else model(x)
             return model.compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight)
 
-        is_dynamic = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer) or model.auto_scale_loss
-        fixed_scale = None if is_dynamic else model.optimizer.loss_scale_factor or 1.0
+        fixed_scale = None
+        if not isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):  # which `compile` adds in fp16 alone
+            fixed_scale = model.optimizer.loss_scale_factor or (
+                1.0 if self._engine.runtime.precision == "fp16" else None
+            )
         weights = [weight.numpy() for weight in model.trainable_weights]
         try:
             with self._engine.explaining_memory_errors("Try a smaller batch."), self._as_theirs("cannot be followed"):

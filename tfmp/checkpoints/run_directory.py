@@ -24,6 +24,13 @@ from tfmp.logs import log
 WEIGHT_GROUPS = ("weights", "ema")
 
 
+def with_old_defaults(config: Config) -> Config:
+    """For a run that was stored before a key existed, whose default would change what it does."""
+    if "early_stop" in config.decoding.model_fields_set:
+        return config
+    return config.model_copy(update={"decoding": config.decoding.model_copy(update={"early_stop": True})})
+
+
 class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -79,7 +86,7 @@ class RunDirectory:
     def read_config(self) -> Config:
         if not self.config_file.is_file():
             raise InputError(f"{self.config_file} is missing. Restore it, or run `tfmp train` again to write it.")
-        return load_config([self.config_file])
+        return with_old_defaults(load_config([self.config_file]))
 
     def earlier_config(self) -> Config | None:
         """For comparing with the one given, so a lost or damaged one is no obstacle."""

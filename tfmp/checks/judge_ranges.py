@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -87,7 +88,12 @@ def first_overflow(ranges: Mapping[str, ValueRanges]) -> str | None:
 
 
 def _measured(ranges: Mapping[str, ValueRanges]) -> dict[str, ValueRanges]:
-    return {name: each for name, each in ranges.items() if not each.problem}
+    """Only in fp16 does it show that a model scales no loss, so fp32's figures are then restated for that."""
+    measured = {name: each for name, each in ranges.items() if not each.problem}
+    if {"fp32", "fp16"} <= set(measured) and measured["fp16"].is_scale_fixed and measured["fp16"].loss_scale == 1:
+        layers = [replace(layer, underflow_scaled=layer.underflow_unscaled) for layer in measured["fp32"].layers]
+        measured["fp32"] = replace(measured["fp32"], loss_scale=1.0, is_scale_fixed=True, layers=layers)
+    return measured
 
 
 def _kept_in_float32(ranges: Mapping[str, ValueRanges]) -> set[str]:

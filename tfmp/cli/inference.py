@@ -16,7 +16,7 @@ from tfmp.cli.options import (
 if TYPE_CHECKING:
     from tfmp.api.inference import ModelChoice
 
-_SEARCH_FLAGS = ("beam_size", "batch_size", "length_penalty", "max_input_length", "max_output_length")
+_SEARCH_FLAGS = ("beam_size", "batch_size", "length_penalty", "early_stop", "max_input_length", "max_output_length")
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +30,10 @@ def add_search_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--beam_size", type=positive, metavar="N", help="1 is greedy search")
     group.add_argument("--batch_size", type=positive, metavar="N", help="the most sentences at once")
     group.add_argument("--length_penalty", type=float, metavar="X", help="rank by log-probability / length ** X")
+    group.add_argument("--early_stop", action="store_const", const=True, help="stop once a beam's worth have ended")
+    group.add_argument(
+        "--noearly_stop", dest="early_stop", action="store_const", const=False, help="go on while a live one can win"
+    )
     group.add_argument("--max_input_length", type=positive, metavar="N", help="translate longer lines in parts")
     group.add_argument("--max_output_length", type=positive, metavar="N", help="the most tokens in a translation")
 

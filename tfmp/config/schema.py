@@ -192,6 +192,11 @@ class TrainConfig(Section):
 class DecodingConfig(Section):
     beam_size: Few = _key(4, "Hypotheses kept; 1 is greedy search.")
     length_penalty: NotNegative = _key(1.0, "Rank by log-probability / length to this power.")
+    early_stop: bool = _key(
+        False,
+        "Stop once `beam_size` hypotheses have ended, though a live one could still win. A run that was stored without "
+        "this key has it on, and so translates as it always has.",
+    )
     batch_size: Count = _key(128, "The most sentences translated at once.")
     max_input_length: Count | None = _key(
         None, "A line with more tokens is translated in parts, with a warning. If unset, it is `data.max_length`."

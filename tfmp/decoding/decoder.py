@@ -133,7 +133,7 @@ class Decoder:
     def _search(
         self, weights: Group, source_ids: np.ndarray, limits: np.ndarray, room: int, settings: DecodingConfig
     ) -> list[_Found]:
-        options = (settings.beam_size, settings.length_penalty, room)
+        options = (settings.beam_size, settings.length_penalty, settings.early_stop, room)
         began = time.perf_counter()
         ended = self._engine.fetch(self._searcher(*options)(weights, *self._engine.put((source_ids, limits))))
         if (shape := (*source_ids.shape, *options)) not in self.shapes:
@@ -150,7 +150,7 @@ class Decoder:
         ]
         return list(map(_Found, hypotheses, ended["is_cut"].tolist()))
 
-    def _compile_search(self, beams: int, length_penalty: float, length: int) -> Any:
+    def _compile_search(self, beams: int, length_penalty: float, early_stop: bool, length: int) -> Any:
         model, target = self._model, self._tokenizers.target
 
         def search(weights: Group, source_ids: Tensor, limits: Tensor) -> Group:
@@ -160,7 +160,7 @@ class Decoder:
                 def next_token(ids: Tensor, state: Group, position: Tensor) -> tuple[Tensor, Group]:
                     return model.decode_step(ids, replace(first, position=position, state=state), length)
 
-                options = Search(beams, length, target.start_id, target.end_id, length_penalty)
+                options = Search(beams, length, target.start_id, target.end_id, length_penalty, early_stop)
                 return beam_search(next_token, first.state, limits, options)
 
         return self._engine.compile(search)

@@ -21,6 +21,7 @@ class Search:
     start_id: int
     end_id: int
     length_penalty: float
+    early_stop: bool = False  # end a sentence once `beams` have ended, whatever is still alive
 
 
 def beam_search(next_token: NextToken, state: Group, limits: Tensor, search: Search) -> Group:
@@ -41,7 +42,8 @@ def beam_search(next_token: NextToken, state: Group, limits: Tensor, search: Sea
 
     def is_active(position: Tensor, alive: Group, ended: Group) -> Tensor:
         is_open = ended["lengths"][:, -1] < 1
-        if beams > 1:  # a log-probability can only fall, so the best that can come of it is this at the full length
+        if beams > 1 and not search.early_stop:
+            # A log-probability can only fall, so the best that can come of it is this at the full length.
             is_open = ops.logical_or(
                 is_open, alive["log_probabilities"][:, 0] / penalty(limits) > ended["scores"][:, 0]
             )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tfmp.checkpoints.manifest import Manifest, Progress, Selection, architecture_of
-from tfmp.checkpoints.run_directory import RunDirectory
+from tfmp.checkpoints.run_directory import RunDirectory, with_old_defaults
 from tfmp.checkpoints.store import Arrays
 from tfmp.checkpoints.trained import require_match
 from tfmp.config import Config
@@ -64,6 +64,8 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Plan:
     eval_records = read_eval_records(config) if with_eval else []
     eval_pairs = without_dropped(eval_records) or None
     checkpoint = run.newest_intact() if run.steps() else None
+    if checkpoint and checkpoint.manifest.data_version == 1:
+        config = with_old_defaults(config)
     tokenizers = choose_tokenizers(config)
     manifest = Manifest(architecture=architecture_of(config.model), tokenizer=tokenizers.digest)
     stored, origin = None, "new"
