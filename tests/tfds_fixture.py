@@ -9,7 +9,7 @@ TRAIN = demo_pairs("train")[:400]
 VALIDATION = demo_pairs("validation")[:8]
 
 
-def make_tfds_fixture(folder):
+def make_tfds_fixture(folder, file_format="tfrecord"):
     os.environ["NO_GCE_CHECK"] = "true"
     import tensorflow_datasets as tfds
 
@@ -21,6 +21,7 @@ def make_tfds_fixture(folder):
         features=tfds.features.Translation(languages=["de", "en"]),
         split_datasets={"train": _examples(TRAIN), "validation": _examples(VALIDATION)},
         data_dir=str(folder),
+        file_format=file_format,
         # Several shards, as the real corpus has.
         download_config=tfds.download.DownloadConfig(try_download_gcs=False, num_shards=3),
     )

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times `tfmp prepare` on a corpus of WMT14's size and on a tenth of it, then the start of training.
+"""Times `tfmp prepare` with all filters on a corpus of WMT14's size and on a tenth of it, then training's start.
 
 The corpora are a given pair of files, repeated and varied. They need about 2 GB in TMPDIR, and are deleted.
 """
@@ -16,7 +16,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tfmp.data.readers.lines import read_parallel_text
+from tfmp.data.readers.two_files import read_two_files
 
 MOST_BYTES = 2 * 2**30
 MOST_SECONDS = 15 * 60
@@ -25,7 +25,11 @@ MOST_START_SECONDS = 60
 # The model is tiny so that the time to start is the data's, and not a large model's on a CPU.
 CONFIG = """
 device: cpu
-data: {train: [{source: train.source, target: train.target}], vocab_size: 32768}
+data:
+  train: [{source: train.source, target: train.target}]
+  eval: {source: eval.source, target: eval.target}
+  vocab_size: 32768
+  filters: {duplicates: true, copies: true, length_ratio: 3, eval_overlap: true}
 model: {encoder_layers: 1, decoder_layers: 1, hidden_size: 16, ffn_size: 16, heads: 2}
 train: {batch_tokens: 256, max_steps: 1}
 """
@@ -74,11 +78,14 @@ def measure(pairs: list[tuple[str, str]], count: int) -> tuple[Cost, Cost]:
         folder = Path(name)
         (folder / "config.yml").write_text(CONFIG)
         write_corpus(pairs, count, folder)
+        for side, lines in zip(("source", "target"), zip(*pairs[:3000], strict=True), strict=True):
+            (folder / f"eval.{side}").write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
         prepare, printed = run_tfmp(folder, "prepare", "--json")
         report = json.loads(printed)
         if report["pairs_read"] != count:
             raise SystemExit(f"prepare read {report['pairs_read']:,} of {count:,} pairs.")
         print(f"{count:,} pairs, {report['source_vocab_size']:,} pieces: prepare took {prepare}", flush=True)
+        print(f"{count:,} pairs: dropped {report['dropped']}", flush=True)
         train, _ = run_tfmp(folder, "train", "--model_dir", str(folder / "run"))
         print(f"{count:,} pairs: train, from launch to one step saved, took {train}", flush=True)
     return prepare, train
@@ -90,7 +97,7 @@ def main() -> int:
     parser.add_argument("target", type=Path)
     parser.add_argument("--pairs", type=int, default=5_000_000, help="the size of the larger corpus")
     options = parser.parse_args()
-    pairs = list(read_parallel_text(options.source, options.target))
+    pairs = list(read_two_files(options.source, options.target))
     small, _ = measure(pairs, options.pairs // 10)
     large, train = measure(pairs, options.pairs)
     growth = large.cpu_seconds / small.cpu_seconds

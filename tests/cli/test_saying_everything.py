@@ -34,7 +34,7 @@ def test_train_gives_prepare_s_warnings_at_every_start_without_working_them_out_
     for phrase in ("has 3 columns", "are unknown", "look misaligned", "also occur in training", "1 bad row", "alters"):
         assert any(phrase in warning for warning in first), phrase
     assert [event["pairs"] for event in events(tmp_path / "run", "eval")] == [4]
-    monkeypatch.setattr(token_cache, "read_pairs", lambda *_: pytest.fail("read again"))
+    monkeypatch.setattr(token_cache, "read_bare_pairs", lambda *_: pytest.fail("read again"))
     monkeypatch.setattr(survey, "find_misalignment", lambda *_: pytest.fail("measured again"))
     assert warnings_of(cli.ok("train", *arguments)) == warnings_of(cli.ok("prepare", *arguments)) == first
 

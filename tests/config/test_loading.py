@@ -111,7 +111,7 @@ def test_paths_start_at_the_file_or_else_the_working_directory(load, tmp_path):
         ("data: {eval: {path: a.tsv, source_column: 1}}", "go together"),
         ("data: {eval: {path: a.tsv, source_column: 0, target_column: 1}}", "count from 1"),
         ("data: {eval: {path: a.tsv, source_column: a, target_column: a}}", "the same"),
-        ("data: {eval: {path: a.json, source_column: 1, target_column: 2}}", "only TSV and CSV"),
+        ("data: {eval: {path: a.json, source_column: 1, target_column: 2}}", "only tables and workbooks"),
         ("data: {eval: {path: a.tsv, source_column: a, target_column: b, header: false}}", "no names"),
         ("data: {eval: {path: a.csv, delimiter: ab}}", "one punctuation mark"),
         ("data: {eval: {path: a.csv, encoding: zlib}}", "no known encoding"),

@@ -56,6 +56,42 @@ WRITERS = {
 }
 
 
+def as_xliff(pairs, languages=("en", "de")):
+    units = "".join(
+        f"<trans-unit><source>{escape(source)}</source><target>{escape(target)}</target>"
+        "<alt-trans><source>a</source><target>guess</target></alt-trans></trans-unit>\n"
+        for source, target in pairs
+    )
+    head = f'<xliff version="1.2"><file source-language="{languages[0]}" target-language="{languages[1]}"><body>\n'
+    return f"{head}{units}</body></file></xliff>\n"
+
+
+def as_xliff_2(pairs):
+    units = "".join(
+        f"<unit><segment><source><pc>{escape(source)}</pc></source><target>{escape(target)}</target></segment>"
+        "<ignorable><source> </source></ignorable></unit>\n"
+        for target, source in pairs
+    )
+    root = '<xliff xmlns="urn:oasis:names:tc:xliff:document:2.0" srcLang="de-DE" trgLang="en">'
+    return f"{root}<file>\n{units}</file></xliff>\n"
+
+
+def as_wmt_xml(pairs):
+    def side(tag, language, texts):
+        segments = "".join(f'<seg id="{number}">{escape(text)}</seg>\n' for number, text in enumerate(texts))
+        return f'<{tag} lang="{language}"><p>\n{segments}</p></{tag}>'
+
+    documents = (list(zip(*pairs[start : start + 3], strict=True)) for start in range(0, len(pairs), 3))
+    body = "".join(
+        f"<doc>{side('src', 'en', sources)}{side('hyp', 'de', 'xyz')}{side('ref', 'de', targets)}</doc>"
+        for sources, targets in documents
+    )
+    return f"<dataset>{body}</dataset>\n"
+
+
+WRITERS |= {"old.xlf": as_xliff, "new.xliff": as_xliff_2, "wmt.xml": as_wmt_xml}
+
+
 def save(path, content):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path

@@ -75,7 +75,7 @@ def test_a_blank_side_drops_its_pair_and_shifts_no_other(tmp_path):
 
 def test_moved_files_are_not_read_again(tmp_path, monkeypatch):
     folder = cached(parallel_corpus(tmp_path, TEXT))
-    monkeypatch.setattr(token_cache, "read_pairs", lambda *_: pytest.fail("read again"))
+    monkeypatch.setattr(token_cache, "read_bare_pairs", lambda *_: pytest.fail("read again"))
     assert cached(parallel_corpus(tmp_path, TEXT, "moved")) == folder
 
 
@@ -117,13 +117,13 @@ def test_an_interrupted_prepare_leaves_nothing_to_trust(tmp_path, monkeypatch):
     corpus = parallel_corpus(tmp_path, TEXT)
     tokenizers = tokenizers_for(data_of(corpus))
 
-    def interrupted(*_):
+    def interrupted(*_, **__):
         yield from TEXT[:25]
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(token_cache, "_CHUNK_PAIRS", 10)
-        patch.setattr(token_cache, "read_pairs", interrupted)
+        patch.setattr(token_cache, "read_bare_pairs", interrupted)
         cached(corpus, tokenizers)
     (lock,) = (tmp_path / "cache" / "tokens").iterdir()
     left_by_a_kill = lock.with_name(f".{lock.stem}.partial")

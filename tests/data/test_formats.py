@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.data.corpus_files import PAIRS, WRITERS, read, refusal, save
 from tfmp.config import Corpus, DataConfig
 from tfmp.data.readers import read_pairs
-from tfmp.data.readers.lines import read_parallel_text
+from tfmp.data.readers.two_files import read_two_files
 from tfmp.errors import InputError
 
 SAVED = {
@@ -61,7 +61,7 @@ def test_no_pair_is_lost_doubled_or_shifted(folder, name, pairs):
 @given(pairs=st.lists(st.tuples(SENTENCES, SENTENCES)), ending=st.sampled_from(["\n", "\r\n"]))
 def test_parallel_text_keeps_every_line_beside_its_own(folder, pairs, ending):
     paths = [save(folder / str(side), "".join(pair[side] + ending for pair in pairs)) for side in (0, 1)]
-    assert list(read_parallel_text(*paths)) == pairs
+    assert list(read_two_files(*paths)) == pairs
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -84,7 +84,7 @@ def test_any_bytes_give_text_or_a_message(folder, name, start, removed, junk, ke
 @given(st.sampled_from([b"", b"\x1f\x8b", b"\xff\xfe", b"\0\0\xfe\xff"]), st.binary(), st.binary())
 def test_parallel_text_of_any_bytes_gives_no_traceback(folder, magic, source, target):
     with contextlib.suppress(InputError):
-        list(read_parallel_text(save(folder / "0", magic + source), save(folder / "1", target)))
+        list(read_two_files(save(folder / "0", magic + source), save(folder / "1", target)))
 
 
 @pytest.mark.parametrize("name", ["plain.tsv", "header.csv", "flat.jsonl", "nested_array.json", "memory.tmx"])

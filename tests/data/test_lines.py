@@ -1,14 +1,13 @@
-import bz2
 import gzip
 import io
 import json
-import lzma
 import os
 
 import pytest
 
 from tests.data.corpus_files import prepare_arguments, save
-from tfmp.data.readers.lines import MAX_LINE_CHARACTERS, line_groups, read_lines, read_parallel_text
+from tfmp.data.readers.lines import MAX_LINE_CHARACTERS, line_groups, read_lines
+from tfmp.data.readers.two_files import read_two_files
 from tfmp.errors import InputError
 
 TEXT = "Grüße\n\n你好\n"
@@ -22,7 +21,7 @@ class Trickle(io.BytesIO):
 
 
 def parallel(folder, source, target, encoding=None):
-    return list(read_parallel_text(save(folder / "a.en", source), save(folder / "a.de", target), encoding))
+    return list(read_two_files(save(folder / "a.en", source), save(folder / "a.de", target), encoding))
 
 
 @pytest.mark.parametrize("inside", ["\r", "\x85", "\u2028", "\u2029", "\f", "\v", "\x1c"])
@@ -70,9 +69,8 @@ def test_marks_left_by_joining_files_are_dropped(tmp_path):
         (b"a long first line\nb\0\n", "a:2: a NUL"),
         (b"a\rb\rc\r", "a:1: .*CR alone"),
         (b"a\n" + b"b" * (MAX_LINE_CHARACTERS + 1) + b"\n", "a:2: a line of over 1,048,576"),
-        (gzip.compress(TEXT.encode() * 50)[:-12], "incomplete gzip"),
-        (lzma.compress(b"a\n"), "xz"),
-        (bz2.compress(b"a\n"), "bzip2"),
+        (gzip.compress(TEXT.encode() * 50)[:-12], "incomplete compressed"),
+        (b"7z\xbc\xaf\x27\x1c", "7-Zip"),
         (b"PK\x03\x04\x14\0", "spreadsheet"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tfmp.config import Corpus, DataConfig
 from tfmp.data import stream
 from tfmp.data.dataset import Dataset, seeded
 from tfmp.data.packing import pack
@@ -25,6 +26,10 @@ def numbered(*parts):
         for side, sign in enumerate((1, -1))
     ]
     return TokenizedCorpus(*sides, tuple(Part(len(part)) for part in parts))
+
+
+def weighted(*weights):
+    return DataConfig(max_length=WIDTH, train=tuple(Corpus(generated="demo", weight=weight) for weight in weights))
 
 
 def part_of(count, first=1):
@@ -56,7 +61,7 @@ def test_the_packer_places_every_pair_once_and_overfills_no_row(count, width, se
 @given(st.lists(st.tuples(st.integers(0, WIDTH + 2), st.integers(0, WIDTH + 2)), max_size=60), st.integers(1, 5))
 def test_an_epoch_holds_every_kept_pair_once_in_one_shape(lengths, rows):
     lengths = [(WIDTH, 1), *lengths]
-    dataset = Dataset(numbered(dict(enumerate(lengths, 1))), [None], WIDTH)
+    dataset = Dataset(numbered(dict(enumerate(lengths, 1))), weighted())
     batches = list(RowStream(dataset, 1, Cursor(), max_epochs=1).batches(BatchShape(3, 2, rows, WIDTH)))
     kept = [(number, *pair) for number, pair in enumerate(lengths, 1) if min(pair) > 0 and max(pair) <= WIDTH]
     assert sorted(pair for batch in batches for pair in unpack(batch.rows)) == kept
@@ -66,7 +71,7 @@ def test_an_epoch_holds_every_kept_pair_once_in_one_shape(lengths, rows):
 
 def test_the_workers_shares_make_up_each_batch_and_all_count_its_tokens(monkeypatch):
     monkeypatch.setattr(stream, "_BLOCK_PAIRS", 16)
-    dataset, shape = Dataset(numbered(part_of(50)), [None], WIDTH), BatchShape(2, 6, 1, WIDTH)
+    dataset, shape = Dataset(numbered(part_of(50)), weighted()), BatchShape(2, 6, 1, WIDTH)
     whole = RowStream(dataset, 1, Cursor(), max_epochs=3).batches(shape)
     workers = [RowStream(dataset, 1, Cursor(), max_epochs=3).batches(shape, index, 3) for index in range(3)]
     for batch, *shares in zip(whole, *workers, strict=True):
@@ -81,7 +86,7 @@ def test_the_workers_shares_make_up_each_batch_and_all_count_its_tokens(monkeypa
 
 def test_a_cursor_resumes_anywhere_across_blocks_and_epochs(monkeypatch):
     monkeypatch.setattr(stream, "_BLOCK_PAIRS", 16)
-    dataset = Dataset(numbered(part_of(30), part_of(20, 100)), [None, None], WIDTH)
+    dataset = Dataset(numbered(part_of(30), part_of(20, 100)), weighted())
     whole = RowStream(dataset, 1, Cursor(), max_epochs=3).take(80)
     assert set(Counter(unpack(whole)).values()) == {3}
     walker = RowStream(dataset, 1, Cursor(), max_epochs=3)
@@ -92,12 +97,12 @@ def test_a_cursor_resumes_anywhere_across_blocks_and_epochs(monkeypatch):
 
 
 def test_each_seed_and_epoch_has_its_own_order():
-    dataset = Dataset(numbered(part_of(50)), [None], WIDTH)
+    dataset = Dataset(numbered(part_of(50)), weighted())
     assert len({tuple(dataset.epoch_order(seed, epoch)) for seed in (1, 2) for epoch in (0, 1)}) == 4
 
 
 def test_corpora_mix_as_their_weights_say():
-    dataset = Dataset(numbered(part_of(40), part_of(360, 1000)), [3, 1], WIDTH)
+    dataset = Dataset(numbered(part_of(40), part_of(360, 1000)), weighted(3, 1))
     numbers = [pair[0] for pair in unpack(RowStream(dataset, 1, Cursor(), max_epochs=4).take(1000))]
     small, large = (Counter(n for n in numbers if (n < 1000) == is_small) for is_small in (True, False))
     assert (small.total(), large.total()) == (1200, 400)
@@ -109,7 +114,7 @@ def test_corpora_mix_as_their_weights_say():
 def test_a_tiny_corpus_with_a_large_weight_is_seeded_rarely_and_still_comes_in_whole_passes(monkeypatch):
     seeds = []
     monkeypatch.setattr("tfmp.data.dataset.seeded", lambda *entropy: seeds.append(entropy) or seeded(*entropy))
-    dataset = Dataset(numbered(part_of(10), part_of(20_000, 100)), [1e308, 1e308], WIDTH)
+    dataset = Dataset(numbered(part_of(10), part_of(20_000, 100)), weighted(1e308, 1e308))
     tiny = np.concatenate([dataset._draw(0, 1, epoch * 10_005, 10_005) for epoch in (0, 1)])
     assert len(seeds) < 6
     assert (np.sort(tiny.reshape(-1, 10)) == np.arange(10)).all()

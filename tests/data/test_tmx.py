@@ -53,7 +53,7 @@ def test_no_dtd_or_entity_is_loaded(tmp_path, doctype):
         (as_tmx(PAIRS)[:-30], ":6: not well-formed"),
         ("\n\n" + as_tmx([("a & b", "c")], quote=str), ":5: not well-formed"),
         (as_tmx(PAIRS).replace("xml:lang", "name"), "needs `xml:lang`"),
-        ("<xliff/>", "not <tmx>"),
+        ("<html/>", "not <tmx>"),
         ("<tmx>" + "<a>" * 32, "over 32 levels"),
         (as_tmx([("a" * 2**21, "b")]), "over 1,048,576 characters"),
     ],

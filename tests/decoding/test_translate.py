@@ -1,10 +1,12 @@
 import json
+import lzma
 import math
 
 import pytest
 import sacrebleu
 
 import tfmp
+from tests.data.corpus_files import as_tsv
 from tests.support import LSTM, tiny_arguments
 from tfmp.data.demo import demo_pairs
 
@@ -107,6 +109,22 @@ def test_every_reference_counts(cli, trained_run, translator, tmp_path):
     results = json.loads(cli.ok("evaluate", *files, "--json").out)
     assert (results["bleu"], results["bleu_signature"][:7]) == (pytest.approx(100), "nrefs:2")
     assert "--target is given twice" in cli.refused("score", *files)
+
+
+def test_score_and_evaluate_read_what_training_reads_and_put_the_prefix_first(cli, trained_run, translator, tmp_path):
+    rows = [
+        ("de", "en"),
+        *((target, source.removeprefix("We ")) for source, target in zip(SOURCES, TARGETS, strict=True)),
+    ]
+    (tmp_path / "a.tsv.xz").write_bytes(lzma.compress(as_tsv([*rows[:3], ("a bad row",), *rows[3:]]).encode()))
+    arguments = ("--model_dir", trained_run, "--source", tmp_path / "a.tsv.xz", "--set", "skip_bad_rows=true")
+    arguments += ("--source_prefix", "We ")
+    sources = [f"We {source}" for _, source in rows[1:]]
+    scores = [float(line) for line in cli.ok("score", *arguments).out.splitlines()]
+    assert math.isnan(scores.pop(2)) and scores == pytest.approx(translator.score(sources, TARGETS), abs=1e-3)
+    results = json.loads(cli.ok("evaluate", *arguments, "--json").out)
+    assert results["pairs"] == 20
+    assert results["bleu"] == pytest.approx(sacrebleu.corpus_bleu(translator.translate(sources), [TARGETS]).score)
 
 
 def test_a_pair_too_long_to_score_is_refused_by_its_number_before_any_score(cli, trained_run, tmp_path):

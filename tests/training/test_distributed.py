@@ -15,6 +15,7 @@ from tfmp.checkpoints.run_directory import RunDirectory
 pytestmark = pytest.mark.engine
 # Dropout is on, each worker accumulates two micro-batches, and an epoch is 12 steps.
 SETTINGS = (
+    "model.activation=gelu",  # rounding can flip a ReLU, and that moves a gradient by more than the tolerance
     "train.batch_tokens=64",
     "train.effective_batch_tokens=256",
     "train.log_every=1",

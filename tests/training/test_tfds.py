@@ -10,6 +10,7 @@ from tests.support import events
 from tests.tfds_fixture import TRAIN, VALIDATION, make_tfds_fixture
 from tfmp.config import Corpus, DataConfig
 from tfmp.data.readers import tfds
+from tfmp.errors import InputError
 
 pytestmark = pytest.mark.engine
 
@@ -83,6 +84,43 @@ def test_of_two_jobs_that_want_a_set_one_fetches_it_and_the_other_waits(tmp_path
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda _: tfds.download_tfds(*job), range(2)))
     assert fetches == ["begun", "done"]
+
+
+def test_a_set_stored_as_array_record_is_read(cli, big, tmp_path):
+    make_tfds_fixture(tmp_path, "array_record")
+    assert sorted(shown(cli, big(f"data.tfds_dir={tmp_path}"))) == sorted(TRAIN)
+
+
+def test_a_set_whose_examples_vary_in_their_languages_is_read(cli, big, tmp_path):
+    datasets = tfds._tfds()
+    examples = [{"en": "one", "de": "eins", "fr": "un"}, {"en": "two", "fr": "deux"}]
+    datasets.dataset_builders.store_as_tfds_dataset(
+        name="ted_multi_translate",
+        config="plain_text",
+        version="1.1.0",
+        features=datasets.features.FeaturesDict(
+            {"translations": datasets.features.TranslationVariableLanguages(["en", "de", "fr"])}
+        ),
+        split_datasets={"train": [(number, {"translations": each}) for number, each in enumerate(examples)]},
+        data_dir=str(tmp_path),
+        download_config=datasets.download.DownloadConfig(try_download_gcs=False),
+    )
+    arguments = big(f"data.tfds_dir={tmp_path}", "data.train=[{tfds: ted_multi_translate}]")
+    assert sorted(shown(cli, arguments)) == [("", ""), ("one", "eins")]
+
+
+def test_a_download_keeps_off_stdout_and_its_manual_instructions_are_whole(tmp_path, monkeypatch, capsys):
+    def fetch(download_config):
+        print("Downloading and preparing")
+        raise AssertionError(
+            "Manual directory /x does not exist. Additional instructions:\n" + "Get the file. " * 40 + "END"
+        )
+
+    builder = SimpleNamespace(is_prepared=lambda: False, download_and_prepare=fetch, data_dir=tmp_path)
+    monkeypatch.setattr(tfds, "_builder", lambda *_: builder)
+    with pytest.raises(InputError, match=r"Get the file\. END"):
+        tfds.download_tfds(Corpus(tfds="wmt14_translate/cs-en"), DataConfig(tfds_dir=tmp_path))
+    assert capsys.readouterr().out == ""
 
 
 def test_a_wrong_split_is_refused_with_the_right_ones(cli, big, tmp_path):

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,9 +12,15 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from tfmp.api.output_file import opened_output, refuse_writing_over
+from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.trained import open_trained
-from tfmp.config import load_config
-from tfmp.data.readers.lines import line_groups, open_bytes, read_parallel_text
+from tfmp.config import Corpus, DataConfig, load_config
+from tfmp.data.identity import ensure_present, is_rereadable
+from tfmp.data.readers import read_bare_pairs, with_prefix
+from tfmp.data.readers.doubts import collecting_doubts
+from tfmp.data.readers.lines import line_groups
+from tfmp.data.readers.opening import open_bytes
+from tfmp.data.readers.records import DROPPED
 from tfmp.data.token_cache import in_chunks
 from tfmp.decoding.evaluation import EvaluationSet
 from tfmp.decoding.loaded import LoadedModel
@@ -75,39 +82,70 @@ def translate_file(
     )
 
 
-def score_files(model: ModelChoice, source: Path, target: Path, most_tokens: int | None) -> Iterator[list[float]]:
-    """The scores, a stretch of pairs at a time. Files that cannot all be scored are refused before any is."""
-    are_files, name = source.is_file() and target.is_file(), f"{source} and {target}"
+@dataclass(frozen=True)
+class PairFiles:
+    """Two files, or one with both sides, as the keys of a corpus."""
+
+    source: Path | None
+    targets: Sequence[Path]
+    settings: Sequence[str] = ()  # other keys of a corpus, as `key=value`
+
+    def corpora(self, model_dir: Path) -> tuple[list[Corpus], DataConfig]:
+        """One for each reference, and the run's settings for reading them."""
+        data = RunDirectory.existing(model_dir).read_config().data
+        shared = data.model_dump(mode="json", include={"source_language", "target_language", "tfds_dir"})
+        files: list[dict[str, Any]] = [
+            {"source": str(self.source), "target": str(target)} for target in self.targets if self.source
+        ]
+        overrides = [f"data.eval.{setting}" for setting in self.settings]
+        corpora = []
+        for keys in files or [{"path": self.source and str(self.source)}]:
+            corpus = load_config([{"data": shared | {"eval": keys}}], overrides).data.eval
+            assert corpus is not None
+            if corpus.tfds:
+                ensure_present(corpus, data)
+            corpora.append(corpus)
+        return corpora, data
+
+
+def score_files(
+    model: ModelChoice, files: PairFiles, prefix: str | None, most_tokens: int | None
+) -> Iterator[list[float]]:
+    """A stretch at a time, with NaN for a dropped row. Files that cannot all be scored are refused at the start."""
+    (corpus,), data = files.corpora(model.model_dir)
+    are_files = is_rereadable(corpus)
     if are_files:
-        sum(1 for _ in read_parallel_text(source, target))
-    chunks = in_chunks(read_parallel_text(source, target))
+        with collecting_doubts():
+            sum(1 for _ in read_bare_pairs(corpus, data))
+    chunks = in_chunks(read_bare_pairs(corpus, data))
     first = list(itertools.islice(chunks, 1))
     loaded = model.load()
     if are_files:
-        loaded.require_scorable(read_parallel_text(source, target), name, most_tokens)
-    done = 0
+        with collecting_doubts():
+            loaded.require_scorable(read_bare_pairs(corpus, data), str(corpus), most_tokens)
+    done, prefix = 0, loaded.prefix_for(corpus.source_prefix if prefix is None else prefix)
     for chunk in itertools.chain(first, chunks):
-        loaded.require_scorable(chunk, name, most_tokens, first_pair=done + 1)
-        yield loaded.score(chunk)
+        loaded.require_scorable(chunk, str(corpus), most_tokens, first_pair=done + 1)
+        scores = loaded.score([with_prefix(pair, prefix) for pair in chunk])
+        yield [math.nan if pair is DROPPED else score for pair, score in zip(chunk, scores, strict=True)]
         done += len(chunk)
 
 
 def evaluate_files(
-    model: ModelChoice,
-    source: Path,
-    targets: Sequence[Path],
-    search: Mapping[str, Any],
-    language: str | None,
-    most_tokens: int | None,
+    model: ModelChoice, files: PairFiles, search: Mapping[str, Any], language: str | None, most_tokens: int | None
 ) -> dict[str, Any]:
-    pairs, *others = (list(read_parallel_text(source, target)) for target in targets)
+    corpora, data = files.corpora(model.model_dir)
+    pairs, *others = ([pair for pair in read_bare_pairs(corpus, data) if pair is not DROPPED] for corpus in corpora)
     if not pairs:
-        raise InputError(f"{source} and {targets[0]} are empty. Give at least one pair.")
+        raise InputError(f"There are no pairs in {corpora[0]}. Give at least one.")
     # The files can differ in their blank last lines alone.
     references = [[*(target for _, target in each), *[""] * len(pairs)][: len(pairs)] for each in (pairs, *others)]
     loaded = model.load()
-    loaded.require_scorable(pairs, f"{source} and {targets[0]}", most_tokens)
-    if (language := language or loaded.config.data.target_language) is None:
+    loaded.require_scorable(pairs, str(corpora[0]), most_tokens)
+    if (language := language or corpora[0].output_language(data)) is None:
         log.warning("The run states no target language to choose BLEU's tokeniser by. --target_language sets it.")
-    evaluation = EvaluationSet(pairs, loaded.tokenizers, TextMetrics(language, references[0]), references[1:])
-    return evaluation.evaluate(loaded.weights, loaded.scorer, loaded.decoder, loaded.search_settings(search))
+    settings = loaded.search_settings({"source_prefix": corpora[0].source_prefix, **search})
+    prefix = settings.source_prefix or ""
+    prefixed = [with_prefix(pair, prefix) for pair in pairs]
+    evaluation = EvaluationSet(prefixed, loaded.tokenizers, TextMetrics(language, references[0]), references[1:])
+    return evaluation.evaluate(loaded.weights, loaded.scorer, loaded.decoder, settings, prefix)

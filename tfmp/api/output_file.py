@@ -1,4 +1,4 @@
-"""Where `translate` writes. A file that the user already had is replaced only by a finished one."""
+"""Where a command writes its text. A file that the user already had is replaced only by a finished one."""
 
 import gzip
 import os

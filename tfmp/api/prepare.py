@@ -1,23 +1,60 @@
 """Getting a corpus ready ahead of training."""
 
 import itertools
+import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from tfmp.api.output_file import opened_output
 from tfmp.config import Config
+from tfmp.data.filters import KEPT, REASONS
+from tfmp.data.identity import is_file_of
 from tfmp.data.readers import read_pairs
+from tfmp.data.readers.doubts import collecting_doubts
 from tfmp.errors import InputError
 from tfmp.logs import log
-from tfmp.training.inputs import choose_tokenizers, prepare_training_data, read_eval_pairs, require_training_data
+from tfmp.training.inputs import (
+    TrainingData,
+    choose_tokenizers,
+    prepare_training_data,
+    read_eval_pairs,
+    require_training_data,
+)
 
 
-def prepare(config: Config) -> dict[str, Any]:
+def prepare(config: Config, rejects: Path | None = None) -> dict[str, Any]:
     """Downloads, tokenises and caches the corpus, and returns the report on it."""
     require_training_data(config)
+    for corpus in (*config.data.train, config.data.eval):
+        if rejects and corpus and is_file_of(corpus, rejects):
+            raise InputError(f"--rejects {rejects} is a file of {corpus}, and would overwrite it. Choose another.")
     eval_pairs = read_eval_pairs(config) if config.data.eval else None
     tokenizers = choose_tokenizers(config)
     log.info(f"Tokenizer: {tokenizers.describe()}")
-    return prepare_training_data(config, tokenizers, eval_pairs).report
+    data = prepare_training_data(config, tokenizers, eval_pairs)
+    if rejects:
+        with opened_output(rejects) as write, collecting_doubts():
+            lines = (json.dumps(entry, ensure_ascii=False) + "\n" for entry in _rejected(config, data))
+            while stretch := "".join(itertools.islice(lines, 1000)):
+                write(stretch)
+    return data.report
+
+
+def _rejected(config: Config, data: TrainingData) -> Iterator[dict[str, Any]]:
+    for corpus, span in zip(config.data.train, data.dataset.corpus.spans(), strict=True):
+        reasons = data.dataset.reasons[span].tobytes()
+        if set(reasons) != {KEPT}:
+            pairs = read_pairs(corpus, config.data, as_version_1=data.version == 1)
+            for number, (reason, (source, target)) in enumerate(zip(reasons, pairs, strict=True), 1):
+                if reason != KEPT:
+                    yield {
+                        "reason": REASONS[reason],
+                        "corpus": str(corpus),
+                        "pair": number,
+                        "source": source,
+                        "target": target,
+                    }
 
 
 def first_pairs(config: Config, count: int) -> Iterator[tuple[str, str]]:

@@ -8,6 +8,7 @@ from typing import TypedDict, Unpack
 
 from tfmp.checkpoints.trained import open_trained
 from tfmp.config import load_config
+from tfmp.data.readers import with_prefix
 from tfmp.decoding.loaded import LoadedModel
 from tfmp.decoding.translation import Translation
 from tfmp.engines.choosing import choose_inference_runtime
@@ -23,6 +24,7 @@ class SearchOptions(TypedDict, total=False):
     batch_size: int | None
     length_penalty: float | None
     early_stop: bool | None
+    source_prefix: str | None
     max_input_length: int | None
     max_output_length: int | None
 
@@ -57,7 +59,12 @@ class Translator:
             return loaded.decoder.translate(loaded.weights, _as_list(lines), settings)
 
     def score(
-        self, sources: Iterable[str], targets: Iterable[str], *, max_scored_length: int | None = None
+        self,
+        sources: Iterable[str],
+        targets: Iterable[str],
+        *,
+        source_prefix: str | None = None,
+        max_scored_length: int | None = None,
     ) -> list[float]:
         """Each pair's log-probability in nats, end token included."""
         loaded, left, right = self._loaded, _as_list(sources), _as_list(targets)
@@ -65,7 +72,8 @@ class Translator:
             raise InputError(f"There are {len(left)} sources and {len(right)} targets. Give one for each.")
         loaded.require_scorable(zip(left, right, strict=True), "those given", max_scored_length)
         with loaded.engine.own_settings():
-            return loaded.score(list(zip(left, right, strict=True)))
+            prefix = loaded.prefix_for(source_prefix)
+            return loaded.score([with_prefix(pair, prefix) for pair in zip(left, right, strict=True)])
 
 
 def _as_list(lines: Iterable[str]) -> list[str]:

@@ -10,6 +10,7 @@ from tfmp.data.dataset import Dataset
 from tfmp.data.identity import is_present
 from tfmp.data.stream import BatchShape
 from tfmp.data.synthetic import synthetic_dataset
+from tfmp.data.token_cache import open_tokenized
 from tfmp.data.tokenizer import Tokenizers, Vocabulary, given_tokenizer_paths, read_tokenizer_files
 from tfmp.engines import Runtime
 from tfmp.engines.base import Engine
@@ -53,7 +54,7 @@ class Workload:
 
     def dataset(self) -> Dataset:
         if self.cache_folder:
-            return Dataset.open(self.cache_folder, self.config.data)
+            return Dataset(open_tokenized(self.cache_folder), self.config.data)
         return synthetic_dataset(min(self.vocabulary.source_size, self.vocabulary.target_size), self.shape.width)
 
     def with_precision(self, precision: str) -> "Workload":

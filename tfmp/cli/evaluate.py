@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from tfmp.cli.inference import add_model_flags, add_pair_flags, add_search_flags, model_choice, search_flags
+from tfmp.cli.inference import add_model_flags, add_pair_flags, add_search_flags, model_choice, pair_files, search_flags
 from tfmp.cli.options import add_json_flag
 
 _LABELS = {"bleu": "BLEU", "bleu_lowercase": "BLEU, lowercased", "chrf": "chrF"}
@@ -21,9 +21,7 @@ def run(options: argparse.Namespace) -> None:
     from tfmp.api.inference import evaluate_files
 
     model, search = model_choice(options), search_flags(options)
-    results = evaluate_files(
-        model, options.source, options.target, search, options.target_language, options.max_scored_length
-    )
+    results = evaluate_files(model, pair_files(options), search, options.target_language, options.max_scored_length)
     if options.json:
         print(json.dumps(results, indent=1))
         return

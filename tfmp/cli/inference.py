@@ -12,17 +12,27 @@ from tfmp.cli.options import (
     given_flags,
     positive,
 )
+from tfmp.errors import InputError
 
 if TYPE_CHECKING:
-    from tfmp.api.inference import ModelChoice
+    from tfmp.api.inference import ModelChoice, PairFiles
 
-_SEARCH_FLAGS = ("beam_size", "batch_size", "length_penalty", "early_stop", "max_input_length", "max_output_length")
+_SEARCH_FLAGS = (
+    "beam_size",
+    "batch_size",
+    "length_penalty",
+    "early_stop",
+    "source_prefix",
+    "max_input_length",
+    "max_output_length",
+)
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_flags(parser)
     add_precision_flags(parser)
     add_device_flags(parser, replicas=False)
+    parser.add_argument("--source_prefix", metavar="TEXT", help="put this before every source, as in '<2de> '")
 
 
 def add_search_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,11 +49,20 @@ def add_search_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_pair_flags(parser: argparse.ArgumentParser, several_targets: bool = False) -> None:
-    parser.add_argument("--source", type=Path, action=Once, required=True, metavar="FILE", help="one sentence a line")
+    parser.add_argument(
+        "--source",
+        type=Path,
+        action=Once,
+        metavar="FILE",
+        help="one sentence a line; or, without --target, any corpus with both sides",
+    )
     targets: dict[str, Any] = {"action": Once, "help": "their translations"}
     if several_targets:
         targets = {"action": "extend", "nargs": "+", "help": "one or more references; the loss is that of the first"}
-    parser.add_argument("--target", type=Path, required=True, metavar="FILE", **targets)
+    parser.add_argument("--target", type=Path, metavar="FILE", **targets)
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="a key of a corpus, as in reverse=true"
+    )
     parser.add_argument("--max_scored_length", type=positive, metavar="N", help="refuse a pair with more tokens a side")
 
 
@@ -52,6 +71,15 @@ def model_choice(options: argparse.Namespace) -> "ModelChoice":
 
     settings = given_flags(options, ("precision", "tf32", "backend", "device"))
     return ModelChoice(options.model_dir, options.checkpoint, options.raw_weights, options.mixed_precision, settings)
+
+
+def pair_files(options: argparse.Namespace) -> "PairFiles":
+    from tfmp.api.inference import PairFiles
+
+    if not (options.source or options.set):
+        raise InputError("There is nothing to read. Pass --source, and --target unless that file has both sides.")
+    targets = options.target if isinstance(options.target, list) else [options.target] * bool(options.target)
+    return PairFiles(options.source, targets, options.set)
 
 
 def search_flags(options: argparse.Namespace) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from pathlib import Path
 
 from tfmp.cli.options import add_config_flags, add_json_flag, config_from, positive
 
@@ -9,6 +10,9 @@ from tfmp.cli.options import add_config_flags, add_json_flag, config_from, posit
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
     add_json_flag(parser)
+    parser.add_argument(
+        "--rejects", type=Path, metavar="FILE", help="write each dropped pair and its reason, as JSON Lines"
+    )
     parser.add_argument("--show", type=positive, metavar="N", help="only print the first N pairs, as they are read")
 
 
@@ -21,5 +25,5 @@ def run(options: argparse.Namespace) -> None:
         for source, target in first_pairs(config, options.show):
             print(json.dumps({"source": source, "target": target}, ensure_ascii=False))
     else:
-        report = prepare(config)
+        report = prepare(config, options.rejects)
         print(json.dumps(report, indent=1) if options.json else describe_survey(report))

@@ -1,12 +1,14 @@
 """Keys that are each valid, and cannot hold together."""
 
 import codecs
+import os
 import pkgutil
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from tfmp.config.explain import Problem, dotted
+from tfmp.config.formats import is_archive, is_glob, refusal_of_format
 from tfmp.config.schema import Config, Corpus, DataConfig, ModelConfig, TrainConfig
 from tfmp.config.yaml_tree import KeyPath
 
@@ -60,6 +62,16 @@ def _data_conflicts(data: DataConfig) -> Iterator[Problem]:
             yield ("data", "eval", "weight"), "a weight has no effect on evaluation. Remove it."
     if len({corpus.weight is None for corpus in data.train}) > 1:
         yield ("data", "train"), "only some corpora in `data.train` have a weight. Give one to all or none."
+    if data.temperature and any(corpus.weight for corpus in data.train):
+        yield ("data", "temperature"), "`data.temperature` works out the weights. Remove it, or the corpora's own."
+    if data.filters.eval_overlap and not data.eval:
+        yield ("data", "filters", "eval_overlap"), "`eval_overlap` compares with `data.eval`. Add that, or remove it."
+    for key in ("max_source_length", "max_target_length"):
+        if not 2 <= (getattr(data, key) or 2) <= max(2, data.max_length):
+            yield (
+                ("data", key),
+                f"`data.{key}` must lie between 2 and `data.max_length` ({data.max_length}). Change either.",
+            )
     if data.max_length < 2:
         yield ("data", "max_length"), "`data.max_length` counts the end token too. Make it at least 2."
     for index, token in enumerate(data.special_tokens):
@@ -88,25 +100,39 @@ def _corpus_conflicts(corpus: Corpus, path: KeyPath, data: DataConfig) -> Iterat
         hint = " To pick columns of `path`, use `source_column` and `target_column`." if corpus.path else ""
         yield path, f"`{dotted(path)}` needs exactly one of: `source` with `target`, `path`, `tfds`, `generated`.{hint}"
         return
-    if corpus.path and not corpus.file_format:
-        yield (*path, "path"), f"the name {corpus.path.name} shows no format. Add `format`: tsv, csv, json or tmx."
+    # A folder, a glob or an archive may hold any format, and a folder may not be on this machine yet.
+    is_container = bool(corpus.path) and not corpus.file_format
+    if corpus.path and is_container and not _may_hold_files(corpus.path):
+        remedy = "shows no format in its name. Add `format`, such as tsv, csv, json or tmx."
+        yield (*path, "path"), f"{corpus.path.name} {refusal_of_format(corpus.path.name) or remedy}"
         return
-    is_files, is_table = bool(corpus.source or corpus.path), corpus.file_format in ("tsv", "csv")
-    applying = {"split": not is_files, "encoding": is_files, "header": is_table, "delimiter": is_table}
+    is_files, has_cells = (
+        bool(corpus.source or corpus.path),
+        corpus.file_format in ("tsv", "csv", "xlsx") or is_container,
+    )
+    applying = {"split": not is_files, "header": has_cells, "delimiter": has_cells and corpus.file_format != "xlsx"}
+    applying |= {"sheet": corpus.file_format == "xlsx" or is_container}
+    applying |= dict.fromkeys(("encoding", "members", "max_unpack_ratio"), is_files)
     applying |= dict.fromkeys(("format", "source_column", "target_column", "skip_bad_rows"), bool(corpus.path))
     for key, applies in applying.items():
         if getattr(corpus, key) is not None and not applies:
             yield (*path, key), f"`{key}` has no effect on this kind of corpus. Remove it."
     if corpus.path:
-        yield from _column_conflicts(corpus, path, is_table)
+        yield from _column_conflicts(corpus, path, has_cells)
     if corpus.delimiter not in (None, "tab") and not re.fullmatch(r'[^\w" \r\n\0]', str(corpus.delimiter)):
         yield (*path, "delimiter"), "`delimiter` is one punctuation mark in quotes, such as ';', or the word tab."
     if corpus.generated and corpus.split not in (None, "train", "validation", "test"):
         yield (*path, "split"), "a generated corpus has the splits train, validation and test. Pick one."
-    if corpus.tfds and not (data.source_language and data.target_language):
+    if corpus.tfds and not all(corpus.languages(data)):
         yield path, "a TFDS corpus needs `data.source_language` and `data.target_language`. Set both."
+    if re.search("[\n\0\ud800-\udfff]", corpus.source_prefix or ""):
+        yield (*path, "source_prefix"), "`source_prefix` has a line break or a character that is no text. Remove it."
     if corpus.encoding and not is_text_encoding(corpus.encoding):
         yield (*path, "encoding"), f"{corpus.encoding!r} is no known encoding. Use a name such as cp1252."
+
+
+def _may_hold_files(path: Path) -> bool:
+    return is_archive(path.name) or is_glob(path) or os.path.isdir(path) or not path.suffix  # noqa: PTH112 (never raises)
 
 
 def _column_conflicts(corpus: Corpus, path: KeyPath, is_table: bool) -> Iterator[Problem]:
@@ -118,7 +144,7 @@ def _column_conflicts(corpus: Corpus, path: KeyPath, is_table: bool) -> Iterator
         yield key, "`source_column` and `target_column` are the same. Change one."
     elif isinstance(source, int) and isinstance(target, int):
         if not is_table:
-            yield key, "only TSV and CSV have positions. Give keys or language codes."
+            yield key, "only tables and workbooks have positions. Give keys or language codes."
         elif min(source, target) < 1:
             yield key, "columns count from 1. Raise `source_column` and `target_column`."
     elif source is not None and corpus.header is False:

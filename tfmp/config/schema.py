@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from tfmp.config.formats import format_of
+
 
 def _allow_exponent(value: Any) -> Any:
     if isinstance(value, str) and "e" in value.lower():
@@ -45,12 +47,13 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
 Backend = Literal["tensorflow", "jax"]
 Device = Literal["auto", "gpu", "cpu"]
-Format = Annotated[Literal["tsv", "csv", "json", "jsonl", "tmx"], BeforeValidator(_allow_capitals)]
+Format = Annotated[
+    Literal["tsv", "csv", "json", "jsonl", "tmx", "xliff", "wmt_xml", "parquet", "xlsx"],
+    BeforeValidator(_allow_capitals),
+]
 Column = Annotated[int | str | None, BeforeValidator(_allow_position)]
 
-_FORMAT_OF_SUFFIX = {".txt": "tsv", ".tab": "tsv", ".ndjson": "jsonl", ".xml": "tmx"} | {
-    f".{name}": name for name in ("tsv", "csv", "json", "jsonl", "tmx")
-}
+DEFAULT_UNPACK_RATIO = 200
 
 
 def _key(default: Any, meaning: str) -> Any:
@@ -62,9 +65,9 @@ class Section(BaseModel):
 
 
 class Corpus(Section):
-    source: Path | None = _key(None, "A text file, one sentence a line. Goes with `target`.")
+    source: Path | None = _key(None, "A text or SGML file, or a glob of them, one sentence a line. Goes with `target`.")
     target: Path | None = _key(None, "The translations of `source`, line for line.")
-    path: Path | None = _key(None, "One file with both sides: TSV, CSV, JSON Lines, a JSON array or TMX.")
+    path: Path | None = _key(None, "A file with both sides, or a glob, a folder or an archive of such files.")
     format: Format | None = _key(None, "The format of `path`; if unset, its extension decides.")
     source_column: Column = _key(None, "The source in `path`: a position from 1, a name or a language code.")
     target_column: Column = _key(None, "Likewise. If both are unset, the languages decide, or else the order.")
@@ -75,20 +78,42 @@ class Corpus(Section):
     generated: Literal["demo"] | None = _key(None, "A corpus that tfmp generates: numbers, dates and times.")
     split: str | None = _key(None, "The split of a `tfds` or `generated` corpus; `train` if unset.")
     encoding: str | None = _key(None, "The files' encoding, such as `cp1252`. UTF-8 and UTF-16 need none.")
+    members: str | None = _key(None, "A pattern, such as `train.*`, that picks among the files of a folder or archive.")
+    sheet: str | None = _key(None, "The sheet of a workbook to read. If unset, all visible sheets are read.")
+    max_unpack_ratio: Positive | None = _key(
+        None, f"How many times its own size a compressed file may unpack to. If unset, {DEFAULT_UNPACK_RATIO}."
+    )
+    source_language: str | None = _key(None, "This corpus's own, in place of `data.source_language`.")
+    target_language: str | None = _key(None, "This corpus's own, in place of `data.target_language`.")
+    reverse: bool | None = _key(None, "Swap the two sides after reading them, to train in the other direction.")
+    source_prefix: str | None = _key(None, "Text that is put before every source, after any swap, such as `'<2de> '`.")
     weight: Positive | None = _key(None, "This corpus's share of the pairs trained on. Set on all or none.")
 
     @property
     def file_format(self) -> str | None:
-        if self.format or not self.path:
-            return self.format
-        return _FORMAT_OF_SUFFIX.get("." + self.path.name.lower().removesuffix(".gz").rpartition(".")[2])
+        return self.format or (format_of(self.path.name) if self.path else None)
+
+    def languages(self, data: "DataConfig") -> tuple[str | None, str | None]:
+        """Of the sides as they are read, before any swap."""
+        return self.source_language or data.source_language, self.target_language or data.target_language
+
+    def output_language(self, data: "DataConfig") -> str | None:
+        return self.languages(data)[0 if self.reverse else 1]
 
     def __str__(self) -> str:
-        if self.path:
-            return str(self.path)
-        if self.source:
-            return f"{self.source} and {self.target}"
-        return f"{self.tfds or f'generated {self.generated}'} ({self.split or 'train'})"
+        name = f"{self.tfds or f'generated {self.generated}'} ({self.split or 'train'})"
+        if self.path or self.source:
+            name = str(self.path or f"{self.source} and {self.target}")
+        return f"{name} (reversed)" if self.reverse else name
+
+
+class Filters(Section):
+    duplicates: bool = _key(False, "Drop a pair that has come before, in any corpus with the same prefix.")
+    copies: bool = _key(False, "Drop a pair whose target is the same text as its source.")
+    length_ratio: Annotated[float, Field(ge=1)] | None = _key(
+        None, "Drop a pair in which one side has more than this many times the tokens of the other."
+    )
+    eval_overlap: bool = _key(False, "Drop a pair if either side is a sentence of `data.eval`.")
 
 
 class DataConfig(Section):
@@ -115,7 +140,18 @@ class DataConfig(Section):
     target_vocabulary: Path | None = _key(None, "Likewise for the target.")
     source_end_token: bool = _key(True, "Whether the source ends with the end token.")
     max_length: Length = _key(128, "Tokens a side, end token included, and the width of a packed row.")
+    max_source_length: Length | None = _key(None, "A lower limit for the source. If unset, it is `max_length`.")
+    max_target_length: Length | None = _key(None, "A lower limit for the target. If unset, it is `max_length`.")
+    truncate: bool = _key(False, "Cut a side that is too long to its limit, in place of dropping the pair.")
+    filters: Filters = _key(Filters(), "")
+    temperature: Positive | None = _key(
+        None, "Weight each corpus by its number of pairs to the power 1 / this. At 1 that is its size; more evens them."
+    )
     allow_change: bool = _key(False, "Let a run resume on changed data, from the start of the new data.")
+
+    @property
+    def length_limits(self) -> tuple[int, int]:
+        return self.max_source_length or self.max_length, self.max_target_length or self.max_length
 
 
 class ModelConfig(Section):
@@ -198,6 +234,7 @@ class DecodingConfig(Section):
         "this key has it on, and so translates as it always has.",
     )
     batch_size: Count = _key(128, "The most sentences translated at once.")
+    source_prefix: str | None = _key(None, "Text that `translate`, `score` and `evaluate` put before every source.")
     max_input_length: Count | None = _key(
         None, "A line with more tokens is translated in parts, with a warning. If unset, it is `data.max_length`."
     )

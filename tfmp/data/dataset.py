@@ -1,5 +1,6 @@
 """The pairs that a run trains on, and their order in each epoch."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from tfmp.config import DataConfig
+from tfmp.config.schema import Filters
+from tfmp.data.filters import KEPT, REASONS, drop_reasons
 from tfmp.data.identity import DATA_VERSION
 from tfmp.data.token_cache import open_tokenized, tokenize_corpora
 from tfmp.data.tokenized import TokenizedCorpus
@@ -24,29 +27,32 @@ def seeded(*entropy: int) -> np.random.RandomState:
 
 
 class Dataset:
-    """Tokenised corpora less their blank and over-long pairs."""
+    """Tokenised corpora less their blank, over-long and filtered pairs."""
 
     def __init__(
-        self, corpus: TokenizedCorpus, weights: Sequence[float | None], max_length: int, version: int = DATA_VERSION
+        self, corpus: TokenizedCorpus, data: DataConfig, eval_texts: Sequence[str] = (), version: int = DATA_VERSION
     ) -> None:
-        self.corpus, self.max_length, self._version = corpus, max_length, version
-        empty = np.minimum(corpus.source.lengths, corpus.target.lengths) == 0
-        too_long = ~empty & (np.maximum(corpus.source.lengths, corpus.target.lengths) > max_length)
-        self.dropped = {"empty": int(empty.sum()), "too_long": int(too_long.sum())}
-        self.kept = np.flatnonzero(~empty & ~too_long).astype(np.int32)
+        self.corpus, self.max_length, self._version = corpus, data.max_length, version
+        self.reasons = drop_reasons(corpus, data.length_limits, data.filters, eval_texts)
+        counts = zip(REASONS, np.bincount(self.reasons, minlength=KEPT).tolist(), strict=False)
+        self.dropped = {reason: count for reason, count in counts if getattr(data.filters, reason, True)}
+        self.kept = np.flatnonzero(self.reasons == KEPT).astype(np.int32)
         self.kept_by_part = np.split(self.kept, np.searchsorted(self.kept, [span.start for span in corpus.spans()[1:]]))
         self.pairs_read, self.pairs_kept = len(corpus), len(self.kept)
+        self.truncated = sum(part.truncated for part in corpus.parts)
         self._pairs_an_epoch = [len(kept) for kept in self.kept_by_part]
-        if shares := [weight for weight in weights if weight]:
+        shares = [each.weight for each in data.train if each.weight]
+        if data.temperature and self.pairs_kept:
+            shares = [(count / max(self._pairs_an_epoch)) ** (1 / data.temperature) for count in self._pairs_an_epoch]
+        if shares:
             exponent = math.frexp(max(shares))[1]  # dividing by a power of two is exact, and keeps the sum finite
             shares = [math.ldexp(share, -exponent) for share in shares]
             total = sum(shares)
             self._pairs_an_epoch = [max(1, round(self.pairs_kept * share / total)) for share in shares]
-        self.digest = digest_of([[part.digest for part in corpus.parts], self._pairs_an_epoch, max_length])
-
-    @classmethod
-    def open(cls, folder: Path, data: DataConfig, version: int = DATA_VERSION) -> "Dataset":
-        return cls(open_tokenized(folder), [corpus.weight for corpus in data.train], data.max_length, version)
+        identity: list[object] = [[part.digest for part in corpus.parts], self._pairs_an_epoch, self.max_length]
+        if data.filters != Filters() or data.length_limits != (data.max_length, data.max_length):
+            identity.append(hashlib.sha256(self.kept.tobytes()).hexdigest())
+        self.digest = digest_of(identity)
 
     def epoch_order(self, seed: int, epoch: int) -> np.ndarray:
         """The pairs of all corpora, shuffled together."""
@@ -82,16 +88,21 @@ class Dataset:
     def describe_counts(self) -> str:
         reasons = [f"{count:,} {reason.replace('_', ' ')}" for reason, count in self.dropped.items() if count]
         dropped = f" (dropped: {', '.join(reasons)})" if reasons else ""
-        return f"{self.pairs_kept:,} of {self.pairs_read:,} pairs kept{dropped}"
+        return (
+            f"{self.pairs_kept:,} of {self.pairs_read:,} pairs kept{dropped}"
+            + f", {self.truncated:,} truncated" * bool(self.truncated)
+        )
 
     def remedy_for_drops(self) -> str:
-        return f"Check the files, or raise `data.max_length` ({self.max_length}) if pairs are too long."
+        return f"Check the files. For long pairs, raise `data.max_length` ({self.max_length}) or set `data.truncate`."
 
 
-def prepare_dataset(data: DataConfig, tokenizers: Tokenizers, version: int = DATA_VERSION) -> tuple[Dataset, Path]:
+def prepare_dataset(
+    data: DataConfig, tokenizers: Tokenizers, eval_texts: Sequence[str] = (), version: int = DATA_VERSION
+) -> tuple[Dataset, Path]:
     """The training set and the cache folder that it was opened from."""
     folder = tokenize_corpora(data, tokenizers, version)
-    dataset = Dataset.open(folder, data, version)
+    dataset = Dataset(open_tokenized(folder), data, eval_texts, version)
     for corpus, part, kept in zip(data.train, dataset.corpus.parts, dataset.kept_by_part, strict=True):
         if not len(kept):
             doubts = "".join(f"\n{doubt}" for doubt in part.doubts_about(corpus))

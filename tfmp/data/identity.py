@@ -5,14 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from tfmp.config import Corpus, DataConfig
+from tfmp.config.formats import is_glob
 from tfmp.data import demo
-from tfmp.data.readers.lines import unreadable
+from tfmp.data.readers.opening import unreadable
+from tfmp.data.readers.shards import shards_of
 from tfmp.data.readers.tfds import download_tfds, may_be_prepared, tfds_files
 from tfmp.errors import InputError
 from tfmp.files import cache_root, digest_of, file_sha256, write_atomically
 
 # How text becomes rows. A run keeps the version that it began with, so that its cursor goes on pointing at the same
-# rows. Since version 2, a tokenizer's own signs are escaped in text, and a much repeated corpus is shuffled faster.
+# rows. Since version 2, a tokenizer's own signs are escaped in text, a much repeated corpus is shuffled faster, and
+# readers know more of headers, language fields, SGML and line-break codes.
 DATA_VERSION = 2
 _REMEMBER_ABOVE_BYTES = 2**24
 
@@ -23,13 +26,25 @@ def is_present(corpus: Corpus, data: DataConfig) -> bool:
     return all(path.exists() for path in _files(corpus))
 
 
+def is_rereadable(corpus: Corpus) -> bool:
+    """A pipe is not."""
+    return all(path.is_file() for path in _files(corpus))
+
+
+def is_file_of(corpus: Corpus, path: Path) -> bool:
+    return path.exists() and any(file.exists() and path.samefile(file) for file in _files(corpus))
+
+
 def ensure_present(corpus: Corpus, data: DataConfig) -> None:
     """Downloads a TFDS corpus, and refuses a missing file."""
     if corpus.tfds and not is_present(corpus, data):
         download_tfds(corpus, data)
     for path in _files(corpus):
         if not path.is_file():
-            problem = "is not a regular file" if path.exists() else "does not exist"
+            problem = (
+                "is not a regular file" if path.exists() else "matches no file" if is_glob(path) else "does not exist"
+            )
+            problem = "is a folder with no file of text" if path.is_dir() else problem
             raise InputError(
                 f"The corpus file {path} {problem}. Correct it under `data` in the config; a relative path "
                 "starts at that file's folder, or at the working directory in a preset or a flag."
@@ -38,18 +53,21 @@ def ensure_present(corpus: Corpus, data: DataConfig) -> None:
 
 def corpus_digest(corpus: Corpus, data: DataConfig) -> str:
     """Covers the bytes and how they are read, and not where the files lie."""
-    reading = corpus.model_dump(exclude={"source", "target", "path", "weight"}, exclude_none=True)
+    reading = corpus.model_dump(exclude={"source", "target", "path", "weight", "max_unpack_ratio"}, exclude_none=True)
     if corpus.path:
         reading["read_as"] = corpus.file_format
+    for key in ("source", "target", "path"):  # the names of a folder's files say how each is read
+        if (path := getattr(corpus, key)) and (shards := shards_of(path)) != [path]:
+            reading[key] = [shard.name for shard in shards]
     if corpus.generated:
         return digest_of([reading, demo.VERSION])
     files = tfds_files(corpus, data) if corpus.tfds else _files(corpus)
-    languages = None if corpus.source else [data.source_language, data.target_language]
+    languages = None if corpus.source else corpus.languages(data)
     return digest_of([reading, languages, [_content_digest(path) for path in files]])
 
 
 def _files(corpus: Corpus) -> list[Path]:
-    return [path for path in (corpus.source, corpus.target, corpus.path) if path]
+    return [shard for path in (corpus.source, corpus.target, corpus.path) if path for shard in shards_of(path)]
 
 
 def _content_digest(path: Path) -> str:

@@ -11,13 +11,16 @@ import numpy as np
 from tfmp.config import DataConfig
 from tfmp.data.alignment import Misalignment, find_misalignment
 from tfmp.data.dataset import Dataset, seeded
+from tfmp.data.filters import would_drop
 from tfmp.data.packing import pack
+from tfmp.data.readers.sides import Sides
+from tfmp.data.readers.two_files import doubts_about_names
 from tfmp.data.tokenized import Sentences
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.files import cache_root, digest_of, write_atomically
 from tfmp.logs import log
 
-_FORMAT = 1
+_FORMAT = 2
 _PACKED_SAMPLE = 32_768
 _MANY_DROPPED, _MANY_UNKNOWN, _MANY_BYTES = 0.05, 0.01, 0.1
 
@@ -30,11 +33,12 @@ def survey_corpus(
     """Logs every warning, and returns the report."""
     parts, corpora = dataset.corpus.parts, [*data.train, data.eval]
     pieces = max(1, sum(part.pieces for part in parts))
-    measured = _remembered_measurements(dataset, tokenizers, eval_pairs)
+    measured = _remembered_measurements(dataset, tokenizers, eval_pairs, data)
     report = {
         "pairs_read": dataset.pairs_read,
         "pairs_kept": dataset.pairs_kept,
         "dropped": dataset.dropped,
+        "truncated": dataset.truncated,
         "unknown_rate": sum(part.unknown_pieces for part in parts) / pieces,
         "byte_rate": sum(part.byte_pieces for part in parts) / pieces,
         "altered_targets": sum(part.altered_targets for part in parts),
@@ -53,7 +57,16 @@ def survey_corpus(
     return report
 
 
+def held_out_texts(eval_pairs: Pairs | None, data: DataConfig) -> list[str]:
+    """Both sides of the evaluation set, without its prefix."""
+    prefix = (data.eval and data.eval.source_prefix) or ""
+    return [text for source, target in eval_pairs or () for text in (source.removeprefix(prefix), target)]
+
+
 def _warnings(report: dict[str, Any], dataset: Dataset, data: DataConfig) -> Iterator[str]:
+    for corpus in (*data.train, *([data.eval] if data.eval else [])):
+        if corpus.source and corpus.target:
+            yield from doubts_about_names(corpus.source, corpus.target, Sides.of(corpus, data))
     for corpus, part in zip(data.train, dataset.corpus.parts, strict=True):
         yield from part.doubts_about(corpus)
         if part.unknown_pieces > _MANY_UNKNOWN * part.pieces:
@@ -72,7 +85,14 @@ def _warnings(report: dict[str, Any], dataset: Dataset, data: DataConfig) -> Ite
                 f"model cannot learn to write them exactly. {part.first_alteration}. "
                 "The tokenizer that tfmp trains by default alters none."
             )
-    if dataset.pairs_kept < (1 - _MANY_DROPPED) * dataset.pairs_read:
+    unfiltered = {name: count for name, count in report["would_drop"].items() if name not in dataset.dropped}
+    unfiltered.pop("eval_overlap", None)  # which has a warning of its own
+    if sum(unfiltered.values()) > _MANY_DROPPED * dataset.pairs_read:
+        yield (
+            f"Of {dataset.pairs_read:,} pairs, these filters would drop: {_listed(unfiltered)}. Set `data.filters` "
+            "to do that, and see the pairs with `tfmp prepare --rejects FILE`."
+        )
+    if dataset.dropped["empty"] + dataset.dropped["too_long"] > _MANY_DROPPED * dataset.pairs_read:
         yield f"Only {dataset.describe_counts()}. {dataset.remedy_for_drops()}"
     for found in report["misaligned"]:
         yield (
@@ -82,23 +102,27 @@ def _warnings(report: dict[str, Any], dataset: Dataset, data: DataConfig) -> Ite
     if report["eval_in_train"]:
         yield (
             f"{report['eval_in_train']:,} of the {report['eval_pairs']:,} source sentences of {data.eval} also occur "
-            "in training, which flatters its scores. Remove them from the training corpus."
+            "in training, which flatters its scores. Set `data.filters.eval_overlap` to drop them."
         )
 
 
-def _remembered_measurements(dataset: Dataset, tokenizers: Tokenizers, eval_pairs: Pairs | None) -> dict[str, Any]:
+def _remembered_measurements(
+    dataset: Dataset, tokenizers: Tokenizers, eval_pairs: Pairs | None, data: DataConfig
+) -> dict[str, Any]:
     """They take seconds on a large corpus, which a restart should not pay again."""
-    path = cache_root() / "surveys" / f"{digest_of([_FORMAT, dataset.digest, tokenizers.digest, eval_pairs])}.json"
+    prefixes = [part.prefix for part in dataset.corpus.parts]
+    key = digest_of([_FORMAT, dataset.digest, tokenizers.digest, eval_pairs, data.filters, prefixes])
+    path = cache_root() / "surveys" / f"{key}.json"
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(path.read_text())
         if stored["digest"] == digest_of(stored["measured"]):
             return dict(stored["measured"])
-    measured = _measure(dataset, tokenizers, eval_pairs)
+    measured = _measure(dataset, tokenizers, eval_pairs, data)
     write_atomically(path, json.dumps({"digest": digest_of(measured), "measured": measured}))
     return measured
 
 
-def _measure(dataset: Dataset, tokenizers: Tokenizers, eval_pairs: Pairs | None) -> dict[str, Any]:
+def _measure(dataset: Dataset, tokenizers: Tokenizers, eval_pairs: Pairs | None, data: DataConfig) -> dict[str, Any]:
     corpus = dataset.corpus
     source, target = corpus.source.lengths[dataset.kept], corpus.target.lengths[dataset.kept]
     sample = seeded(0).permutation(len(source))[:_PACKED_SAMPLE]
@@ -115,13 +139,18 @@ def _measure(dataset: Dataset, tokenizers: Tokenizers, eval_pairs: Pairs | None)
         "target_lengths": _lengths(target),
         "packing_fill": float(source[sample].sum() + target[sample].sum()) / (2 * rows * dataset.max_length),
         "eval_in_train": overlap,
+        "would_drop": would_drop(corpus, data.length_limits, data.filters, held_out_texts(eval_pairs, data)),
         "misaligned": [each and asdict(each) for each in found],  # one entry a corpus, and last the evaluation set
     }
 
 
 def describe_survey(report: dict[str, Any]) -> str:
-    dropped = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in report["dropped"].items())
-    lines = [f"Pairs:    {report['pairs_read']:,} read, {report['pairs_kept']:,} kept; dropped: {dropped}"]
+    lines = [
+        f"Pairs:    {report['pairs_read']:,} read, {report['pairs_kept']:,} kept; dropped: {_listed(report['dropped'])}"
+    ]
+    if report["truncated"]:
+        lines[0] += f"; truncated: {report['truncated']:,}"
+    lines.append(f"Filters:  on its own, each would drop: {_listed(report['would_drop'])}")
     for side in ("source", "target"):
         lengths = report[f"{side}_lengths"]
         lines.append(
@@ -138,6 +167,10 @@ def describe_survey(report: dict[str, Any]) -> str:
             f"Eval:     {report['eval_pairs']:,} pairs, {report['eval_in_train']:,} with a source seen in training"
         )
     return "\n".join(lines)
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in counts.items())
 
 
 def _lengths(lengths: np.ndarray) -> dict[str, float]:

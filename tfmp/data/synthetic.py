@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tfmp.config import DataConfig
 from tfmp.data.dataset import Dataset, seeded
 from tfmp.data.tokenized import Part, Sentences, TokenizedCorpus
 
@@ -20,4 +21,4 @@ def synthetic_dataset(vocab_size: int, max_length: int) -> Dataset:
         # Zipf's law, because frequent ids collide in the embedding's gradient and that costs time.
         ranks = np.exp(generator.uniform(0, np.log(vocab_size), lengths.sum())).astype(np.int32)
         sides.append(Sentences(np.minimum(ranks - 1 + _FIRST_PLAIN_ID, vocab_size - 1), lengths))
-    return Dataset(TokenizedCorpus(sides[0], sides[1], (Part(_PAIRS, "synthetic"),)), [None], max_length)
+    return Dataset(TokenizedCorpus(sides[0], sides[1], (Part(_PAIRS, "synthetic"),)), DataConfig(max_length=max_length))

@@ -11,18 +11,20 @@ from pathlib import Path
 import numpy as np
 
 from tfmp.config import Corpus, DataConfig
+from tfmp.data.filters import text_hashes
 from tfmp.data.identity import DATA_VERSION, corpus_digest
-from tfmp.data.readers import read_pairs
+from tfmp.data.readers import read_bare_pairs, with_prefix
 from tfmp.data.readers.doubts import collecting_doubts
 from tfmp.data.tokenized import Part, Sentences, TokenizedCorpus
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.files import atomic_directory, cache_root, digest_of, file_lock, file_sha256
 from tfmp.logs import log, progress_bar
 
-_FORMAT = 2
+_FORMAT = 3
 _CHUNK_PAIRS, _CHUNK_CHARACTERS = 20_000, 2_000_000
 _SIDES = ("source", "target")
-_FILES = [f"{side}.{part}" for side in _SIDES for part in ("ids", "lengths")]
+_ID_FILES = [f"{side}.{part}" for side in _SIDES for part in ("ids", "lengths")]
+_FILES = [*_ID_FILES, *(f"{side}.hashes" for side in _SIDES)]
 _SUMMARY = "summary.json"
 _SHOWN_CHARACTERS = 12
 
@@ -31,15 +33,16 @@ def tokenize_corpora(data: DataConfig, tokenizers: Tokenizers, version: int = DA
     """The training set's folder in the cache, built if it is absent or damaged.
 
     Each corpus has a folder, so that adding one tokenises no other again. Several are also copied into one, so that
-    a batch is one gather from four open files, however many corpora there are.
+    a batch is one gather from a few open files, however many corpora there are.
     """
     if version == 1:
         tokenizers = Tokenizers(tokenizers.files, tokenizers.source_end_token, escapes=False)
     dtype = "uint16" if max(len(tokenizers.source), len(tokenizers.target)) <= 2**16 else "int32"
-    keys = [digest_of([_FORMAT, version, corpus_digest(corpus, data), tokenizers.digest]) for corpus in data.train]
+    recipe = [_FORMAT, version, tokenizers.digest, data.length_limits if data.truncate else None]
+    keys = [digest_of([recipe, corpus_digest(corpus, data)]) for corpus in data.train]
 
     def folder_of(corpus: Corpus, key: str) -> Path:
-        return _cached(key, dtype, lambda folder: [_tokenize(folder, corpus, data, tokenizers, dtype)])
+        return _cached(key, dtype, lambda folder: [_tokenize(folder, corpus, data, tokenizers, dtype, version)])
 
     if len(keys) == 1:
         return folder_of(data.train[0], keys[0])
@@ -48,8 +51,9 @@ def tokenize_corpora(data: DataConfig, tokenizers: Tokenizers, version: int = DA
 
 def open_tokenized(folder: Path) -> TokenizedCorpus:
     dtype, parts = _read_summary(folder)
+    kinds = {"ids": dtype, "lengths": "int32", "hashes": "uint64"}
     source, target = (
-        Sentences(_map(folder / f"{side}.ids", dtype), _map(folder / f"{side}.lengths", "int32")) for side in _SIDES
+        Sentences(*(_map(folder / f"{side}.{name}", kind) for name, kind in kinds.items())) for side in _SIDES
     )
     return TokenizedCorpus(source, target, tuple(parts))
 
@@ -62,7 +66,7 @@ def _cached(key: str, dtype: str, write: Callable[[Path], list[Part]]) -> Path:
                 log.warning(f"The token cache {folder} is damaged; building it again.")
             with atomic_directory(folder) as partial:
                 summary = {"dtype": dtype, "parts": list(map(asdict, write(partial)))}
-                checksum = digest_of([summary, _digest_of_ids(partial)])
+                checksum = digest_of([summary, _digest_of(partial, _FILES)])
                 (partial / _SUMMARY).write_text(json.dumps(summary | {"checksum": checksum}))
     return folder
 
@@ -79,13 +83,13 @@ def _map(path: Path, dtype: str) -> np.ndarray:
 def _is_whole(folder: Path) -> bool:
     try:
         summary = dict(json.loads((folder / _SUMMARY).read_text()))
-        return bool(summary.pop("checksum") == digest_of([summary, _digest_of_ids(folder)]))
+        return bool(summary.pop("checksum") == digest_of([summary, _digest_of(folder, _FILES)]))
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
 
-def _digest_of_ids(folder: Path) -> str:
-    return digest_of([file_sha256(folder / name) for name in _FILES])
+def _digest_of(folder: Path, names: list[str]) -> str:
+    return digest_of([file_sha256(folder / name) for name in names])
 
 
 def _join(folder: Path, corpora: Iterable[Path]) -> list[Part]:
@@ -98,18 +102,27 @@ def _join(folder: Path, corpora: Iterable[Path]) -> list[Part]:
     return parts
 
 
-def _tokenize(folder: Path, corpus: Corpus, data: DataConfig, tokenizers: Tokenizers, dtype: str) -> Part:
-    part = Part()
+def _tokenize(folder: Path, corpus: Corpus, data: DataConfig, tokenizers: Tokenizers, dtype: str, version: int) -> Part:
+    part = Part(prefix=corpus.source_prefix or "")
+    part.prefix_tokens = len(tokenizers.source.encode([part.prefix.strip()])[0])
     encoders = ((tokenizers.source, tokenizers.finish_source), (tokenizers.target, tokenizers.finish_target))
     with ExitStack() as stack:
         streams = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
         advance = stack.enter_context(progress_bar("Tokenising"))
         doubts = stack.enter_context(collecting_doubts())
-        for chunk in in_chunks(read_pairs(corpus, data)):
-            for side, lines, (tokenizer, finish) in zip(_SIDES, zip(*chunk, strict=True), encoders, strict=True):
+        for bare in in_chunks(read_bare_pairs(corpus, data, as_version_1=version == 1)):
+            chunk = [with_prefix(pair, part.prefix) for pair in bare]
+            is_cut = np.zeros(len(chunk), bool)
+            for index, (side, (tokenizer, finish)) in enumerate(zip(_SIDES, encoders, strict=True)):
+                lines = [pair[index] for pair in chunk]
                 encoded = tokenizer.encode(lines)
                 if side == "target":
                     _count_alterations(part, lines, tokenizer.decode_all(encoded))
+                if data.truncate:
+                    room = data.length_limits[index] - (len(finish([0])) - 1)
+                    is_cut |= np.array([len(ids) > room for ids in encoded])
+                    encoded = [tokenizer.cut(ids, room) for ids in encoded]
+                streams[f"{side}.hashes"].write(text_hashes(pair[index] for pair in bare).tobytes())
                 sentences = Sentences.from_lists([ids and finish(ids) for ids in encoded])
                 counts = np.bincount(sentences.ids, minlength=len(tokenizer))
                 part.pieces += len(sentences.ids)
@@ -117,10 +130,10 @@ def _tokenize(folder: Path, corpus: Corpus, data: DataConfig, tokenizers: Tokeni
                 part.byte_pieces += int(counts[tokenizer.byte_ids].sum())
                 streams[f"{side}.ids"].write(sentences.ids.astype(dtype).tobytes())
                 streams[f"{side}.lengths"].write(sentences.lengths.tobytes())
-            part.pairs += len(chunk)
+            part.pairs, part.truncated = part.pairs + len(chunk), part.truncated + int(is_cut.sum())
             advance(len(chunk))
     part.remember_doubts(doubts, corpus)
-    part.digest = _digest_of_ids(folder)
+    part.digest = _digest_of(folder, _ID_FILES)
     return part
 
 

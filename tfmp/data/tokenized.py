@@ -14,7 +14,8 @@ _PATH_KEYS = ("path", "source", "target")
 class Sentences:
     """One side's sentences, end to end in one array."""
 
-    def __init__(self, ids: np.ndarray, lengths: np.ndarray) -> None:
+    def __init__(self, ids: np.ndarray, lengths: np.ndarray, hashes: np.ndarray | None = None) -> None:
+        self.hashes = np.zeros(0, np.uint64) if hashes is None else hashes  # of their texts, without any prefix
         self.ids = ids
         self.lengths = lengths
         self.starts = np.cumsum(lengths, dtype=np.int64) - lengths
@@ -39,6 +40,9 @@ class Part:
     byte_pieces: int = 0
     altered_targets: int = 0
     first_alteration: str = ""
+    truncated: int = 0
+    prefix: str = ""
+    prefix_tokens: int = 0
     doubts: list[str] = field(default_factory=list)
 
     def remember_doubts(self, doubts: list[str], corpus: Corpus) -> None:

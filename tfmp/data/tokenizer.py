@@ -9,7 +9,7 @@ from pathlib import Path
 import sentencepiece
 
 from tfmp.config import DataConfig
-from tfmp.data.readers.lines import unreadable
+from tfmp.data.readers.opening import unreadable
 from tfmp.data.word_list import load_words, without_counts
 from tfmp.errors import InputError
 from tfmp.files import digest_of, write_atomically
@@ -89,6 +89,12 @@ class Tokenizer:
                 for text, ids in zip(texts, encoded, strict=True)
             ]
         return encoded
+
+    def cut(self, ids: list[int], most: int) -> list[int]:
+        """Never between the bytes of one character."""
+        while 1 < most < len(ids) and ids[most] in self.byte_ids[0x80:0xC0]:
+            most -= 1
+        return ids[:most]
 
     def decode(self, ids: Sequence[int]) -> str:
         """Bytes that make no character become U+FFFD."""

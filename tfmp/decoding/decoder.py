@@ -35,7 +35,12 @@ def _usual_limit(source_length: int) -> int:
 
 class Decoder:
     def __init__(
-        self, engine: Engine, model: TranslationModel, tokenizers: Tokenizers, trained_length: int, token_budget: int
+        self,
+        engine: Engine,
+        model: TranslationModel,
+        tokenizers: Tokenizers,
+        trained_lengths: tuple[int, int],
+        token_budget: int,
     ) -> None:
         self.shapes: set[tuple[Any, ...]] = set()
         self.first_run_seconds = 0.0  # in the first batch of each shape, which compiles it
@@ -43,7 +48,7 @@ class Decoder:
         self._engine = engine
         self._model = model
         self._tokenizers = tokenizers
-        self._trained_length = trained_length
+        self._trained_input, self._trained_output = trained_lengths
         self._token_budget = token_budget
         self._has_warned_of_unknown = False
         self._searcher = functools.cache(self._compile_search)
@@ -54,7 +59,9 @@ class Decoder:
         """Each line's hypotheses, best first."""
         parts: list[list[int]] = []
         parts_of_line = []
-        encoded = self._tokenizers.source.encode(lines)
+        encoded = self._tokenizers.source.encode(
+            [line.strip() and (settings.source_prefix or "") + line for line in lines]
+        )
         for number, (line, ids) in enumerate(zip(lines, encoded, strict=True), first_line):
             pieces = self._parts_of(line, ids, number, settings)
             parts_of_line.append(range(len(parts), len(parts) + len(pieces)))
@@ -78,16 +85,18 @@ class Decoder:
                 f"Line {number} has text that this model's tokenizer does not know, so the model cannot see it. "
                 "Later lines may too."
             )
-        limit = settings.max_input_length or self._trained_length
+        limit = settings.max_input_length or self._trained_input
         if length <= limit:
-            if length > self._trained_length:
+            if length > self._trained_input:
                 log.warning(
                     f"Line {number} has {len(ids):,} tokens, more than the model was trained on "
-                    f"({self._trained_length}), so some of it may go untranslated. "
-                    f"--max_input_length {self._trained_length} translates it in parts."
+                    f"({self._trained_input}), so some of it may go untranslated. "
+                    f"--max_input_length {self._trained_input} translates it in parts."
                 )
             return [ids] if ids else []
-        parts = split_line(line, tokenizer, max(1, limit - self._tokenizers.source_end_token))
+        parts = split_line(
+            line, tokenizer, max(1, limit - self._tokenizers.source_end_token), settings.source_prefix or ""
+        )
         log.warning(
             f"Line {number} has {len(ids):,} tokens, over --max_input_length (`decoding.max_input_length`, {limit}), "
             f"and is translated in {len(parts)} parts. One sentence a line translates better."
@@ -97,7 +106,7 @@ class Decoder:
     def _search_parts(self, weights: Group, parts: list[list[int]], settings: DecodingConfig) -> dict[int, _Found]:
         """First within the usual limit, and then once more, with all the room allowed, where that was too little."""
         asked = settings.max_output_length and settings.max_output_length + 1
-        longest = asked or self._trained_length
+        longest = asked or self._trained_output
         most_rows = min(settings.batch_size, _FEW_SENTENCES) if len(parts) <= _FEW_SENTENCES else settings.batch_size
 
         def search(limits: dict[int, int]) -> Iterator[tuple[int, _Found]]:

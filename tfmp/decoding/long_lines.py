@@ -15,11 +15,11 @@ _SENTENCE_END = re.compile(
 _UNSPACED = re.compile("[\u3000-\u9fff\uff00-\uff9f]")
 
 
-def split_line(line: str, tokenizer: Tokenizer, most_tokens: int) -> list[list[int]]:
-    """The ids of its sentences. One that is still too long is cut between words, or else between characters."""
+def split_line(line: str, tokenizer: Tokenizer, most_tokens: int, prefix: str = "") -> list[list[int]]:
+    """The ids of its sentences, each after the prefix. One that is too long is cut between words, or characters."""
     ends = [end for match in _SENTENCE_END.finditer(line) if not line[(end := match.end()) : end + 1].islower()]
     sentences = [line[start:stop] for start, stop in zip([0, *ends], [*ends, len(line)], strict=True)]
-    return [part for sentence in sentences for part in _even_parts(sentence.strip(), tokenizer, most_tokens)]
+    return [part for sentence in sentences for part in _even_parts(sentence.strip(), tokenizer, most_tokens, prefix)]
 
 
 def join_parts(parts: Sequence[str]) -> str:
@@ -30,12 +30,14 @@ def join_parts(parts: Sequence[str]) -> str:
     return text
 
 
-def _even_parts(text: str, tokenizer: Tokenizer, most_tokens: int) -> list[list[int]]:
-    (ids,) = tokenizer.encode([text])
+def _even_parts(text: str, tokenizer: Tokenizer, most_tokens: int, prefix: str = "") -> list[list[int]]:
+    (ids,) = tokenizer.encode([text and prefix + text])
     if len(ids) <= most_tokens or len(text) == 1:
         return [ids] if ids else []
     count = -(-len(ids) // most_tokens)
     places = [space.start() for space in re.finditer(r"\s", text)] or range(1, len(text))
     wanted = len(text) * (count // 2) // count
     cut = places[min(bisect.bisect_left(places, wanted), len(places) - 1)]
-    return [part for half in (text[:cut], text[cut:]) for part in _even_parts(half.strip(), tokenizer, most_tokens)]
+    return [
+        part for half in (text[:cut], text[cut:]) for part in _even_parts(half.strip(), tokenizer, most_tokens, prefix)
+    ]

@@ -14,7 +14,7 @@ from tfmp.data.dataset import Dataset, prepare_dataset
 from tfmp.data.identity import DATA_VERSION, ensure_present, is_present
 from tfmp.data.readers import read_pairs
 from tfmp.data.readers.records import DROPPED
-from tfmp.data.survey import survey_corpus
+from tfmp.data.survey import held_out_texts, survey_corpus
 from tfmp.data.tokenizer import Tokenizers, given_tokenizer_paths, read_tokenizer_files
 from tfmp.data.tokenizer_training import tokenizers_for
 from tfmp.errors import InputError
@@ -33,10 +33,17 @@ def prepare_training_data(
     config: Config, tokenizers: Tokenizers, eval_pairs: list[tuple[str, str]] | None
 ) -> TrainingData:
     """Gives all its warnings every time, from the cache where it can."""
-    manifest = RunDirectory(config.model_dir).newest_manifest() if config.model_dir else None
-    version = manifest.data_version if manifest and manifest.data else DATA_VERSION
-    dataset, folder = prepare_dataset(config.data, tokenizers, version)
+    if config.data.filters.eval_overlap:  # which must drop the same pairs whether or not the run evaluates
+        eval_pairs = eval_pairs or read_eval_pairs(config)
+    version = data_version(config)
+    dataset, folder = prepare_dataset(config.data, tokenizers, held_out_texts(eval_pairs, config.data), version)
     return TrainingData(dataset, folder, version, survey_corpus(dataset, tokenizers, eval_pairs, config.data))
+
+
+def data_version(config: Config) -> int:
+    """That which the run began with."""
+    manifest = RunDirectory(config.model_dir).newest_manifest() if config.model_dir else None
+    return manifest.data_version if manifest and manifest.data else DATA_VERSION
 
 
 def with_inherited_settings(config: Config) -> Config:
@@ -76,7 +83,7 @@ def read_eval_records(config: Config) -> list[tuple[str, str]]:
     if config.data.eval is None:
         raise InputError("--with_eval needs `data.eval`. Add it, as in `eval: {source: val.en, target: val.de}`.")
     ensure_present(config.data.eval, config.data)
-    pairs = list(read_pairs(config.data.eval, config.data))
+    pairs = list(read_pairs(config.data.eval, config.data, as_version_1=data_version(config) == 1))
     if not without_dropped(pairs):
         raise InputError(f"There are no pairs in {config.data.eval}. Point `data.eval` at some.")
     return pairs

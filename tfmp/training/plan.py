@@ -98,7 +98,7 @@ def _resumed_progress(manifest: Manifest, config: Config, dataset: Dataset) -> P
     if manifest.seed != config.seed:
         change = f"`seed` is {config.seed}, and this run has used {manifest.seed}"
     else:
-        change = "The training data (its text, weights or `data.max_length`) is not what this run has trained on"
+        change = "The training data (its text, weights, filters or length limits) is not what this run has trained on"
     if not config.data.allow_change:
         raise InputError(
             f"{change}, so it cannot resume exactly. Undo the change; or pass --set data.allow_change=true "

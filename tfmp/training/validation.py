@@ -31,16 +31,16 @@ class Validator:
     ) -> None:
         self._config = config
         self._trainer = step.trainer
+        self._prefix = (config.data.eval and config.data.eval.source_prefix) or ""
+        language = config.data.eval.output_language(config.data) if config.data.eval else None
         metric = config.train.eval_metric
         self._set = EvaluationSet(
             pairs,
             tokenizers,
-            None
-            if metric == "loss"
-            else TextMetrics(config.data.target_language, [target for _, target in pairs], may_substitute=True),
+            None if metric == "loss" else TextMetrics(language, [target for _, target in pairs], may_substitute=True),
         )
         self.scorer = Scorer(step.engine, step.program.model, config.data.max_length, min(budget, _MOST_SCORING_SLOTS))
-        self.decoder = Decoder(step.engine, step.program.model, tokenizers, config.data.max_length, budget)
+        self.decoder = Decoder(step.engine, step.program.model, tokenizers, config.data.length_limits, budget)
         for number, pair in enumerate(self._set.encoded, 1):
             if (length := max(map(len, pair))) > budget:
                 raise InputError(
@@ -57,7 +57,7 @@ class Validator:
 
         self.scorer.before_batch = self.decoder.before_batch = go_on
         weights = self._trainer.group("ema" if self._config.optimizer.ema_decay else "weights")
-        return self._set.evaluate(weights, self.scorer, self.decoder, self._config.decoding)
+        return self._set.evaluate(weights, self.scorer, self.decoder, self._config.decoding, self._prefix)
 
 
 def judge(selection: Selection, results: dict[str, Any], step: int, train: TrainConfig) -> Selection:

@@ -1,26 +1,97 @@
 """Sentence pairs from every kind of corpus."""
 
+import itertools
 from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
 
 from tfmp.config import Corpus, DataConfig
+from tfmp.config.formats import format_of, refusal_of_format
 from tfmp.data.demo import demo_pairs
+from tfmp.data.readers.doubts import collecting_doubts, doubt
 from tfmp.data.readers.json_records import read_json
-from tfmp.data.readers.lines import read_parallel_text
+from tfmp.data.readers.opening import File
+from tfmp.data.readers.parquet import read_parquet
+from tfmp.data.readers.records import DROPPED
+from tfmp.data.readers.shards import listed, packed_format, unpacked_files
 from tfmp.data.readers.sides import Sides
 from tfmp.data.readers.table import read_table
 from tfmp.data.readers.tfds import read_tfds
-from tfmp.data.readers.tmx import read_tmx
+from tfmp.data.readers.two_files import read_two_files, sides_by_name
+from tfmp.data.readers.workbook import read_workbook
+from tfmp.data.readers.xml_formats import read_xml
+from tfmp.errors import InputError
+
+_READERS = {"parquet": read_parquet, "xlsx": read_workbook}
+_READERS |= dict.fromkeys(("json", "jsonl"), read_json) | dict.fromkeys(("tmx", "xliff", "wmt_xml"), read_xml)
+_COMPARED_PAIRS = 2000
 
 
-def read_pairs(corpus: Corpus, data: DataConfig) -> Iterator[tuple[str, str]]:
-    """Every pair in file order, blank ones too. Downloads nothing."""
-    if corpus.source and corpus.target:
-        return read_parallel_text(corpus.source, corpus.target, corpus.encoding)
-    if corpus.path:
-        sides = Sides.of(corpus, data)
-        if corpus.file_format in ("tsv", "csv"):
-            return read_table(corpus.path, corpus, sides, is_csv=corpus.file_format == "csv")
-        return (read_tmx if corpus.file_format == "tmx" else read_json)(corpus.path, corpus, sides)
-    if corpus.tfds:
-        return read_tfds(corpus, data)
-    return iter(demo_pairs(corpus.split or "train"))
+def read_pairs(corpus: Corpus, data: DataConfig, as_version_1: bool = False) -> Iterator[tuple[str, str]]:
+    """Every pair in file order, blank ones too, in the direction of training and with its prefix. Downloads nothing."""
+    return (with_prefix(pair, corpus.source_prefix) for pair in read_bare_pairs(corpus, data, as_version_1))
+
+
+def with_prefix(pair: tuple[str, str], prefix: str | None) -> tuple[str, str]:
+    return (prefix + pair[0], pair[1]) if prefix and pair[0].strip() else pair
+
+
+def read_bare_pairs(corpus: Corpus, data: DataConfig, as_version_1: bool = False) -> Iterator[tuple[str, str]]:
+    """Without the prefix. `as_version_1` keeps the misreadings that a stored run began with, and says so."""
+    if as_version_1 and _is_read_better_now(corpus, data):
+        doubt(
+            f"{corpus} is read as it was when this run began, so that it resumes exactly, but that reading is wrong. "
+            "See `tfmp prepare --show 5`, and train in a new `model_dir`."
+        )
+    pairs = _as_stored(corpus, data, as_version_1)
+    return (pair if pair is DROPPED else pair[::-1] for pair in pairs) if corpus.reverse else pairs
+
+
+def _is_read_better_now(corpus: Corpus, data: DataConfig) -> bool:
+    def start(as_version_1: bool) -> list[tuple[str, str]] | None:
+        with collecting_doubts():
+            try:
+                return list(itertools.islice(_as_stored(corpus, data, as_version_1), _COMPARED_PAIRS))
+            except InputError:
+                return None
+
+    return bool(corpus.path or corpus.source) and start(True) != start(False)
+
+
+def _as_stored(corpus: Corpus, data: DataConfig, as_version_1: bool) -> Iterator[tuple[str, str]]:
+    sides = Sides.of(corpus, data, as_version_1)
+    with ExitStack() as archives:
+
+        def files_of(path: Path) -> list[File]:
+            return unpacked_files(path, corpus.members, corpus.max_unpack_ratio, archives)
+
+        if corpus.tfds:
+            yield from read_tfds(corpus, data)
+        elif corpus.source and corpus.target:
+            sources, targets = files_of(corpus.source), files_of(corpus.target)
+            if len(sources) != len(targets):
+                raise InputError(
+                    f"{corpus.source} has {len(sources)} file(s) and {corpus.target} has {len(targets)}: "
+                    f"{listed(sources)}, against {listed(targets)}. Give one target for each source."
+                )
+            for source, target in zip(sources, targets, strict=True):
+                yield from read_two_files(source, target, corpus.encoding, reads_sgml=not as_version_1)
+        elif corpus.path:
+            files = files_of(corpus.path)
+            pairs_of_files = [] if corpus.format else sides_by_name(files, sides, corpus.path)
+            for source, target in pairs_of_files:
+                yield from read_two_files(source, target, corpus.encoding)
+            for file in [] if pairs_of_files else files:
+                yield from _read_file(file, corpus, sides)
+        else:
+            yield from demo_pairs(corpus.split or "train")
+
+
+def _read_file(file: File, corpus: Corpus, sides: Sides) -> Iterator[tuple[str, str]]:
+    kind = packed_format(file) or corpus.format or format_of(file.name)
+    if kind is None:
+        remedy = "shows no format in its name. Add `format` beside `path`, or leave it out with `members`."
+        raise InputError(f"{file} {refusal_of_format(file.name) or remedy}")
+    if kind in ("tsv", "csv"):
+        return read_table(file, corpus, sides, is_csv=kind == "csv")
+    return _READERS[kind](file, corpus, sides)

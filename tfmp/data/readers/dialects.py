@@ -9,7 +9,7 @@ from tfmp.errors import InputError
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
-_SEPARATOR_NAMES = {"\t": "tab", ",": "comma", ";": "semicolon"}
+_SEPARATOR_NAMES = {"\t": "tab", ",": "comma", ";": "semicolon", "\0": "column"}
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 
 from tfmp.logs import log
 
+_MOST_DOUBTS = 10  # of one corpus, which may have thousands of files
 _collected: ContextVar[list[str] | None] = ContextVar("doubts", default=None)
 
 
@@ -13,8 +14,8 @@ def doubt(warning: str) -> None:
     collected = _collected.get()
     if collected is None:
         log.warning(warning)
-    elif warning not in collected:
-        collected.append(warning)
+    elif warning not in collected and len(collected) <= _MOST_DOUBTS:
+        collected.append(warning if len(collected) < _MOST_DOUBTS else "More of its files give such warnings.")
 
 
 @contextmanager

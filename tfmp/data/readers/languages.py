@@ -17,6 +17,9 @@ ur urd urdu, vi vie vietnamese, xh xho xhosa, yo yor yoruba, zh zho cmn chinese 
 """
 _CODES = {name: entry.split()[0] for entry in _NAMES.split(",") for name in entry.split()}
 _FILLERS = {"text", "sentence", "sentences", "segment", "translation", "source", "target", "src", "tgt"}
+_HEADING_WORDS = _FILLERS | {"word", "words", "phrase", "phrases", "texts", "segments", "translations", "translated"}
+_HEADING_WORDS |= {"original", "version", "language", "column", "corpus", "data", "reference", "in", "or", "and", "the"}
+_LONGEST_LABEL = 5
 _SUBTAG = re.compile(r"[a-z]{2}|\d{3}|latn|cyrl|arab|deva|hans|hant|jpan|hang")
 
 
@@ -34,3 +37,12 @@ def known_language(name: str) -> tuple[str, ...]:
     """As `language_tag`, but empty for a language that is not listed here."""
     tag = language_tag(name)
     return tag if tag and tag[0] in _CODES else ()
+
+
+def languages_named_in(label: str) -> tuple[set[str], bool]:
+    """The codes of the languages that a short label spells out, and whether all else in it is a heading's wording."""
+    words = re.findall(r"[^\W\d_]+", label.casefold())
+    if len(words) > _LONGEST_LABEL or re.search(r"[.!?]\s*$", label):
+        return set(), False
+    names = [word for word in words if word in _CODES and not (word.isascii() and len(word) <= 3)]
+    return {_CODES[name] for name in names}, all(word in names or word in _HEADING_WORDS for word in words)

@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tfmp.config import Corpus
 from tfmp.data.readers.dialects import Dialect, Row
 from tfmp.data.readers.doubts import doubt
+from tfmp.data.readers.languages import known_language, language_tag, languages_named_in
 from tfmp.data.readers.sides import BadRecordError, Sides, labelled_columns
 from tfmp.errors import InputError
 
@@ -16,6 +17,9 @@ _HEADER_WITHIN_ROWS = 10
 _CSV_DIALECTS = [Dialect(separator, quoted=True) for separator in ",;\t|"]
 _CLOSE_RIVAL = 0.9
 _NUMBER_OR_ID = re.compile(r"[\W\d]*|(?=.*\d)[!-~]+")
+_ID = re.compile(r"[!-~]{0,40}\d")
+_ADDRESS = re.compile(r"(https?://|ftp://|www\.)\S+", re.IGNORECASE)
+_LONGEST_HEADING, _LONGEST_CODE = 40, 5
 _LABEL = re.compile(r"[\w-]*( [\w-]+)?")
 _SPREADSHEET_QUOTING = re.compile(r'"[^"]*(""[^"]*){2,}"')
 _CHOOSE = "Set `source_column` and `target_column` beside `path`, to header names or positions from 1."
@@ -29,6 +33,37 @@ class Layout:
     least_cells: int
     most_cells: int
     header: list[str] | None = None
+    language_columns: tuple[int, int] | None = None  # in which each row states the languages of its two sides
+    finds_headers: bool = True
+
+    def may_be_header(self, cells: list[str]) -> bool:
+        """A quick look, since it is asked of every row."""
+        longest = _LONGEST_HEADING if self.header else _LONGEST_CODE
+        return self.finds_headers and len(cells) >= self.least_cells and all(len(cell) <= longest for cell in cells)
+
+    def under_another_header(self, cells: list[str], sides: Sides, place: str) -> "Layout | None":
+        """The layout from a header further down on, or None if the row is a pair."""
+        names, before = [cell.strip().casefold() for cell in cells], [c.strip().casefold() for c in self.header or ()]
+        if self.header and sorted(names) == sorted(before):
+            if names == before or isinstance(sides.source, int):
+                return self
+            moved = [names.index(before[column]) for column in (*self.columns, *(self.language_columns or ()))]
+            return replace(
+                self,
+                header=cells,
+                columns=(moved[0], moved[1]),
+                language_columns=(moved[2], moved[3]) if moved[2:] else None,
+            )
+        chosen = [names[column] for column in self.columns]
+        if sides.are_columns or not all(len(name) <= _LONGEST_CODE and known_language(name) for name in chosen):
+            return None
+        if found := sides.by_name(chosen):
+            return replace(self, columns=(self.columns[found[0]], self.columns[found[1]]))
+        if self.header and chosen[0] != chosen[1] and set(chosen) & set(before):
+            raise InputError(
+                f"{place}: a second header begins other languages here: {sides.not_among(cells, 'columns')}"
+            )
+        return None
 
 
 def find_layout(lines: Sequence[str], corpus: Corpus, sides: Sides, is_csv: bool) -> Layout:
@@ -40,7 +75,11 @@ def find_layout(lines: Sequence[str], corpus: Corpus, sides: Sides, is_csv: bool
     dialect = _most_regular({dialect: tables[dialect] for dialect in likely}, lines, corpus)
     layout = _by_position(dialect, tables[dialect], corpus, sides)
     _warn_of_quoting(layout, tables[dialect], corpus)
-    return layout
+    # In a word list, a row such as "de", "en" may be a pair.
+    is_word_list = (
+        sum(all(" " not in cell.strip() for cell in cells) for _, cells in tables[dialect]) > len(tables[dialect]) / 2
+    )
+    return replace(layout, finds_headers=corpus.header is not False and (bool(layout.header) or not is_word_list))
 
 
 def _dialects(lines: Sequence[str], corpus: Corpus, is_csv: bool) -> tuple[list[Dialect], list[Dialect]]:
@@ -62,7 +101,10 @@ def _sample(dialect: Dialect, lines: Sequence[str]) -> list[Row]:
 
 
 def _by_named_header(tables: dict[Dialect, list[Row]], corpus: Corpus, sides: Sides) -> Layout | None:
-    for find in (sides.by_name, sides.by_role):
+    def by_role_with_languages(cells: list[str]) -> tuple[int, int] | None:
+        return sides.by_role(cells) if sides.language_fields(cells) else None
+
+    for find in (by_role_with_languages, sides.by_name, sides.by_role):
         for dialect, rows in tables.items():
             for index, (line, cells) in enumerate(rows[:_HEADER_WITHIN_ROWS]):
                 try:
@@ -70,14 +112,22 @@ def _by_named_header(tables: dict[Dialect, list[Row]], corpus: Corpus, sides: Si
                 except BadRecordError as error:
                     raise InputError(f"{corpus.path}:{line}: {error}") from error
                 if columns:
-                    return _below_header(dialect, rows, index, columns, corpus)
+                    layout = _below_header(dialect, rows, index, columns, corpus, sides)
+                    is_stated = find is by_role_with_languages
+                    return replace(layout, language_columns=sides.language_fields(cells)) if is_stated else layout
     return None
 
 
-def _below_header(dialect: Dialect, rows: list[Row], index: int, columns: tuple[int, int], corpus: Corpus) -> Layout:
+def _below_header(
+    dialect: Dialect, rows: list[Row], index: int, columns: tuple[int, int], corpus: Corpus, sides: Sides
+) -> Layout:
     line, header = rows[index]
     for _, cells in rows[index + 1 : index + 2]:
-        if cells != header and all(cells[c : c + 1] == header[c : c + 1] for c in columns):
+        below = [cell for column in columns for cell in cells[column : column + 1]]
+        are_codes = (
+            len(header) > 3 and len(below) == 2 and all(known_language(c) and len(c) <= _LONGEST_CODE for c in below)
+        )
+        if cells != header and (below == [header[c] for c in columns] or (are_codes and not sides.reads_as_version_1)):
             raise InputError(f"{corpus.path}:{line}: each row names its languages in columns of their own. {_CHOOSE}")
     if index:
         doubt(f"{corpus.path}:{line} is the header, so the {index} row(s) above it are skipped as a title.")
@@ -114,6 +164,9 @@ def _by_position(dialect: Dialect, rows: list[Row], corpus: Corpus, sides: Sides
     line, cells = rows[top if header is None else header]
     place = f"{corpus.path}:{line}"
     labelled = [] if header is None else labelled_columns(cells)
+    may_be_worded = not (labelled or sides.are_columns or sides.reads_as_version_1 or corpus.header is False)
+    if may_be_worded and (worded := _by_worded_header(cells, sides, place)):
+        return _below_header(dialect, rows, top if header is None else header, worded, corpus, sides)
     if isinstance(sides.source, int) and isinstance(sides.target, int):
         columns = (sides.source - 1, sides.target - 1)
         if max(columns) >= (width if header is None else len(cells)):
@@ -127,9 +180,9 @@ def _by_position(dialect: Dialect, rows: list[Row], corpus: Corpus, sides: Sides
         raise InputError(f"{place}: {sides.not_among(cells, 'columns')} If this row is a pair, set `header: false`.")
     else:
         columns = (0, 1)
-        _check_first_two(rows[top:] if header is None else rows[header + 1 :], width, corpus)
+        _check_first_two(rows[top:] if header is None else rows[header + 1 :], width, corpus, sides)
     if header is not None:
-        return _below_header(dialect, rows, header, columns, corpus)
+        return _below_header(dialect, rows, header, columns, corpus, sides)
     if top >= _HEADER_WITHIN_ROWS:  # too many for a title, so they are read, as bad rows
         return Layout(dialect, columns, rows[0][0], width, width)
     if top:
@@ -137,6 +190,27 @@ def _by_position(dialect: Dialect, rows: list[Row], corpus: Corpus, sides: Sides
     if corpus.header is None and _looks_like_header(rows[top:], columns):
         doubt(f"{place}: {' | '.join(cells)[:80]!r} is read as a pair. If it is a header, set `header: true`.")
     return Layout(dialect, columns, line, width, width)
+
+
+def _by_worded_header(cells: list[str], sides: Sides, place: str) -> tuple[int, int] | None:
+    """One such as "German words/sentences". Other wording may be a pair, so it is not guessed at where that matters."""
+    labels = {index: languages_named_in(cell) for index, cell in enumerate(cells)}
+    named = {index: min(codes) for index, (codes, _) in labels.items() if len(codes) == 1}
+    if len(set(named.values())) < 2:
+        return None
+    wanted = [(language_tag(language or "") or ("",))[0] for language in sides.languages]
+    found = [[index for index, code in named.items() if code == each] for each in wanted]
+    is_heading = all(labels[index][1] for index in named)
+    if is_heading and [len(each) for each in found] == [1, 1]:
+        return found[0][0], found[1][0]
+    if is_heading and not any(wanted) and len(named) == 2:
+        doubt(f"{place}: the config names no languages, so {cells[min(named)]!r} is read as the source.")
+        return min(named), max(named)
+    if is_heading or (all(found) and found != [[0], [1]]):
+        raise InputError(f"{place}: {sides.not_among(cells, 'columns')} If this row is a pair, set `header: false`.")
+    if all(found):
+        doubt(f"{place}: {' | '.join(cells)[:80]!r} is read as a pair. If it is a header, set `header: true`.")
+    return None
 
 
 def _below_title(rows: list[Row]) -> int:
@@ -161,8 +235,14 @@ def _is_set_apart(rows: list[Row], index: int) -> bool:
     return rows[index][0] > rows[index - 1][0] + 1
 
 
-def _check_first_two(rows: list[Row], width: int, corpus: Corpus) -> None:
+def _check_first_two(rows: list[Row], width: int, corpus: Corpus, sides: Sides) -> None:
     whole = [cells for _, cells in rows if len(cells) == width]
+    for column in () if sides.reads_as_version_1 else (0, 1):
+        if kind := _what_is_no_text([cells[column].strip() for cells in whole], [cells[1 - column] for cells in whole]):
+            raise InputError(
+                f"{corpus.path}:{rows[0][0]}: column {column + 1} of {width} holds {kind}, such as "
+                f"{whole[-1][column][:40]!r}, and not sentences. {_CHOOSE}"
+            )
     if not any(cell.strip() for cells in whole for cell in cells[2:]):
         return
     for column in (0, 1):
@@ -172,6 +252,15 @@ def _check_first_two(rows: list[Row], width: int, corpus: Corpus) -> None:
                 f"such as {whole[-1][column][:40]!r}, and not sentences. {_CHOOSE}"
             )
     doubt(f"{corpus.path} has {width} columns, and 1 and 2 are read as source and target. {_CHOOSE}")
+
+
+def _what_is_no_text(cells: list[str], others: list[str]) -> str | None:
+    def share(pattern: re.Pattern[str], texts: list[str]) -> float:
+        return sum(bool(pattern.fullmatch(text.strip())) for text in texts) / max(1, len(texts))
+
+    if share(_ADDRESS, cells) > 0.5:
+        return "web addresses"
+    return "numbers or ids" if len(cells) > 2 and share(_ID, cells[1:]) > 0.9 and share(_ID, others) < 0.5 else None
 
 
 def _looks_like_header(rows: list[Row], columns: tuple[int, int]) -> bool:

@@ -1,15 +1,12 @@
 """Bytes to lines of text. Only a line feed ends a line, so two sides cannot drift apart."""
 
 import codecs
-import gzip
 import io
-import itertools
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from tfmp.data.readers.doubts import doubt
+from tfmp.data.readers.opening import File, open_bytes
 from tfmp.errors import InputError
 
 MAX_LINE_CHARACTERS = 2**20
@@ -28,23 +25,13 @@ _PACKED_FORMATS = {
     b"BZh91AY": "compressed with bzip2",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"PAR1\x15": "a Parquet file",
+    b"7z\xbc\xaf": "a 7-Zip archive",
+    b"Rar!\x1a": "a RAR archive",
+    b"\x04\x22\x4d\x18": "compressed with LZ4",
+    b"\xd0\xcf\x11\xe0": "an Office 97 file, or one with a password",
+    b"%PDF-1": "a PDF",
+    b"ARROW1\0": "an Arrow file",
 }
-
-
-@contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedIOBase]:
-    """Opens a file, through gzip if its content is gzipped."""
-    try:
-        with path.open("rb") as stream:
-            yield gzip.GzipFile(fileobj=stream) if stream.peek(2)[:2] == b"\x1f\x8b" else stream
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is a damaged or incomplete gzip file ({error}). Fetch it again.") from error
-    except OSError as error:
-        raise unreadable(path, error) from error
-
-
-def unreadable(path: Path, error: OSError) -> InputError:
-    return InputError(f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions.")
 
 
 def decode_chunks(stream: io.BufferedIOBase, name: str, encoding: str | None = None) -> Iterator[str]:
@@ -104,28 +91,10 @@ def line_groups(stream: io.BufferedIOBase, name: str, encoding: str | None = Non
         yield [pending.rstrip("\r").removeprefix("\ufeff")]
 
 
-def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+def read_lines(path: Path | File, encoding: str | None = None) -> Iterator[str]:
     with open_bytes(path) as stream:
         for group in line_groups(stream, str(path), encoding):
             yield from group
-
-
-def read_parallel_text(source: Path, target: Path, encoding: str | None = None) -> Iterator[tuple[str, str]]:
-    """Extra blank lines at the end of one file are no mismatch, if the text of both ends on the same line."""
-    source_lines = target_lines = 0
-    last_text = ("", "")
-    for left, right in itertools.zip_longest(read_lines(source, encoding), read_lines(target, encoding)):
-        source_lines += left is not None
-        target_lines += right is not None
-        if (left and not left.isspace()) or (right and not right.isspace()):
-            last_text = (left or "", right or "")
-        if left is not None and right is not None:
-            yield left, right
-    if source_lines != target_lines and not all(map(str.strip, last_text)):
-        raise InputError(
-            f"{source} has {source_lines:,} lines and {target} has {target_lines:,}. Line N of one must "
-            "translate line N of the other: add the missing lines, or remove the extra ones, blank ones too."
-        )
 
 
 def _is_accented_utf8(start: bytes) -> bool:

@@ -26,13 +26,13 @@ def one_line(text: str) -> str:
 class BadRecords:
     """Refuses a record, or with `skip_bad_rows` gives `DROPPED` for it."""
 
-    def __init__(self, corpus: Corpus) -> None:
-        self._corpus = corpus
+    def __init__(self, file: object, corpus: Corpus) -> None:
+        self._file, self._corpus = file, corpus
         self._count = 0
         self._first = ""
 
     def skip(self, line: int, problem: object) -> tuple[str, str]:
-        message = f"{self._corpus.path}:{line}: {problem}"
+        message = f"{self._file}:{line}: {problem}"
         if not self._corpus.skip_bad_rows:
             raise InputError(f"{message} To drop such rows, set `skip_bad_rows: true` beside `path`.")
         self._count, self._first = self._count + 1, self._first or message

@@ -1,6 +1,8 @@
 """Which of a file's columns, keys or languages is the source, and which the target."""
 
+import functools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tfmp.config import Corpus, DataConfig
@@ -8,7 +10,7 @@ from tfmp.data.readers.languages import known_language, language_tag
 
 _ROLES = (("source", "src"), ("target", "tgt", "trg"))
 _ENDINGS = ("", "text", "sentence", "segment")
-_SOURCE_NAMES, _TARGET_NAMES = ({role + ending for role in roles for ending in _ENDINGS} for roles in _ROLES)
+_LANGUAGE_ENDINGS = ("lang", "language", "langcode", "languagecode", "locale")
 
 
 class BadRecordError(Exception):
@@ -22,12 +24,48 @@ class Sides:
     source: str | int | None
     target: str | int | None
     are_columns: bool  # stated for this corpus, and not just the run's languages
+    languages: tuple[str | None, str | None] = (None, None)
+    reads_as_version_1: bool = False  # with the misreadings that runs of that data version began with
 
     @classmethod
-    def of(cls, corpus: Corpus, data: DataConfig) -> "Sides":
+    def of(cls, corpus: Corpus, data: DataConfig, as_version_1: bool = False) -> "Sides":
+        languages = corpus.languages(data)
         if corpus.source_column is not None:
-            return cls(corpus.source_column, corpus.target_column, True)
-        return cls(data.source_language, data.target_language, False)
+            return cls(corpus.source_column, corpus.target_column, True, languages, as_version_1)
+        return cls(*languages, False, languages, as_version_1)
+
+    def asks_for(self, name: str) -> bool:
+        return any(isinstance(side, str) and _matches(side, [name]) for side in (self.source, self.target))
+
+    def by_direction(self, source_language: str, target_language: str) -> tuple[int, int] | None:
+        """Of a source and a target that state their own languages, or leave them blank. None for other languages."""
+        stated = (source_language, target_language)
+        wanted = (self.source, self.target) if self.are_columns else self.languages
+        with suppress(BadRecordError):
+            if found := self.by_name(stated):  # which tells `en-US` from `en-GB`
+                return found
+        for order in ((0, 1), (1, 0)):
+            if all(
+                not (side and stated[i].strip()) or _matches(str(side), [stated[i]])
+                for side, i in zip(wanted, order, strict=True)
+            ):
+                return order
+        return None
+
+    def language_fields(self, names: Sequence[str]) -> tuple[int, int] | None:
+        """Such as `source_lang` and `target_lang`, by which each record states the languages of its two sides."""
+        if self.are_columns or self.reads_as_version_1:
+            return None
+        return _one_each(names, *_role_matches(names, _LANGUAGE_ENDINGS))
+
+    def in_order(self, pair: tuple[str, str], stated: Sequence[object]) -> tuple[str, str]:
+        source, target = (str(language or "") for language in stated)
+        if (order := _cached_direction(self, source, target)) is None:
+            raise BadRecordError(
+                f"this record is from {source!r:.20} to {target!r:.20}, and the config asks for "
+                f"{self.languages[0]!r} and {self.languages[1]!r}."
+            )
+        return pair[order[0]], pair[order[1]]
 
     def by_name(self, names: Sequence[str]) -> tuple[int, int] | None:
         if not (isinstance(self.source, str) and isinstance(self.target, str)):
@@ -40,12 +78,12 @@ class Sides:
             return None
         return _one_each(names, *_role_matches(names))
 
-    def are_swapped(self, first: str, second: str) -> bool:
-        """Whether a header that names just one side has it in the other's place."""
+    def are_swapped(self, first: str, second: str, *, or_both: bool = False) -> bool:
+        """Whether two names have just one side, and that in the other's place; or, if asked, both."""
         source, target = (
             _matches(s, [first, second]) if isinstance(s, str) else [] for s in (self.source, self.target)
         )
-        return (source, target) in (([1], []), ([], [0]))
+        return (source, target) in (([1], []), ([], [0])) or (or_both and (source, target) == ([1], [0]))
 
     def not_among(self, names: Sequence[str], kind: str) -> str:
         found = ", ".join(repr(name[:30]) for name in names[:12]) or "none"
@@ -57,6 +95,9 @@ class Sides:
         if not self.are_columns:
             keys = f"`data.source_language` and `data.target_language`, or {keys}"
         return f"the {kind} are {found}, and {problem}. Choose two with {keys}."
+
+
+_cached_direction = functools.lru_cache(maxsize=256)(Sides.by_direction)
 
 
 def labelled_columns(names: Sequence[str]) -> list[int]:
@@ -74,12 +115,11 @@ def _plain(name: str) -> str:
     return " ".join(name.casefold().split())
 
 
-def _role_matches(names: Sequence[str]) -> tuple[list[int], list[int]]:
+def _role_matches(names: Sequence[str], endings: Sequence[str] = _ENDINGS) -> tuple[list[int], list[int]]:
     joined = [name.casefold().translate({ord(gap): None for gap in " _-"}) for name in names]
-    return (
-        [index for index, name in enumerate(joined) if name in _SOURCE_NAMES],
-        [index for index, name in enumerate(joined) if name in _TARGET_NAMES],
-    )
+    wanted = [{role + ending for role in roles for ending in endings} for roles in _ROLES]
+    sources, targets = ([index for index, name in enumerate(joined) if name in each] for each in wanted)
+    return sources, targets
 
 
 def _matches(wanted: str, names: Sequence[str]) -> list[int]:

@@ -2,21 +2,27 @@
 
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 
 from tfmp.config import Corpus
 from tfmp.data.readers.layout import find_layout, has_spreadsheet_quoting, warn_of_quotes
 from tfmp.data.readers.lines import read_lines
+from tfmp.data.readers.opening import File
 from tfmp.data.readers.records import MAX_RECORD_CHARACTERS, BadRecords, one_line
-from tfmp.data.readers.sides import Sides
+from tfmp.data.readers.sides import BadRecordError, Sides
 from tfmp.errors import InputError
 
-_SAMPLE_LINES = 200
+SAMPLE_LINES = 200
 _MOST_LEADING_BLANKS = 100_000
 
 
-def read_table(path: Path, corpus: Corpus, sides: Sides, is_csv: bool) -> Iterator[tuple[str, str]]:
-    lines = read_lines(path, corpus.encoding)
+def read_table(file: File, corpus: Corpus, sides: Sides, is_csv: bool) -> Iterator[tuple[str, str]]:
+    return read_rows(read_lines(file, corpus.encoding), file, corpus, sides, is_csv)
+
+
+def read_rows(
+    lines: Iterator[str], path: File, corpus: Corpus, sides: Sides, is_csv: bool
+) -> Iterator[tuple[str, str]]:
+    corpus = corpus.model_copy(update={"path": path})  # so that messages name this one of its files
     blanks, sample = _first_lines(lines)
     if not sample:
         return
@@ -25,9 +31,14 @@ def read_table(path: Path, corpus: Corpus, sides: Sides, is_csv: bool) -> Iterat
     layout = find_layout([""] * blanks + sample, corpus, sides, is_csv)
     source, target = layout.columns
     may_be_quoted = not (layout.dialect.quoted or corpus.format)
-    bad = BadRecords(corpus)
+    bad = BadRecords(path, corpus)
     for line, cells in layout.dialect.rows(itertools.chain([""] * blanks, sample, lines), str(path)):
-        if line < layout.first_line or cells == layout.header:  # joined files repeat their header
+        if line < layout.first_line:
+            continue
+        # Joined files repeat their header, and not always in the same order.
+        may_be_header = cells == layout.header or (layout.may_be_header(cells) and not sides.reads_as_version_1)
+        if may_be_header and (later := layout.under_another_header(cells, sides, f"{path}:{line}")):
+            layout, (source, target) = later, later.columns
             continue
         if len(cells) < layout.least_cells or any(map(str.strip, cells[layout.most_cells :])):
             yield bad.skip(
@@ -39,7 +50,11 @@ def read_table(path: Path, corpus: Corpus, sides: Sides, is_csv: bool) -> Iterat
         if may_be_quoted and '""' in cells[source] + cells[target] and any(map(has_spreadsheet_quoting, cells)):
             warn_of_quotes(corpus)
             may_be_quoted = False
-        yield one_line(cells[source]), one_line(cells[target])
+        pair = one_line(cells[source]), one_line(cells[target])
+        try:
+            yield sides.in_order(pair, [cells[c] for c in layout.language_columns]) if layout.language_columns else pair
+        except BadRecordError as error:
+            yield bad.skip(line, error)
     bad.report()
 
 
@@ -53,6 +68,6 @@ def _first_lines(lines: Iterator[str]) -> tuple[int, list[str]]:
             continue
         sample.append(line)
         characters += len(line)
-        if len(sample) == _SAMPLE_LINES or characters > MAX_RECORD_CHARACTERS:
+        if len(sample) == SAMPLE_LINES or characters > MAX_RECORD_CHARACTERS:
             break
     return blanks, sample

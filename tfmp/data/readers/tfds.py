@@ -4,12 +4,14 @@ import importlib.util
 import itertools
 import logging
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from tfmp.config import Corpus, DataConfig
+from tfmp.data.readers.records import DROPPED
 from tfmp.errors import InputError, TfmpError
 from tfmp.files import file_lock
 from tfmp.logs import log, waiting_for
@@ -36,6 +38,7 @@ def download_tfds(corpus: Corpus, data: DataConfig) -> None:
         with waiting_for(f"another process to download {corpus.tfds}"):
             held.enter_context(file_lock(lock))
         held.enter_context(_explaining(corpus))
+        held.enter_context(redirect_stdout(sys.stderr))  # TFDS prints its progress, and stdout is for our result
         builder = _builder(corpus, data)
         if not builder.is_prepared():
             log.info(f"Downloading {corpus.tfds} to {builder.data_dir}; this happens once")
@@ -45,20 +48,49 @@ def download_tfds(corpus: Corpus, data: DataConfig) -> None:
 def read_tfds(corpus: Corpus, data: DataConfig) -> Iterator[tuple[str, str]]:
     with _explaining(corpus):
         builder = _builder(corpus, data)
-        source, target = data.source_language, data.target_language
-        if not {source, target} <= set(builder.info.features.keys()):
+        source, target = corpus.languages(data)
+        features = builder.info.features
+        # In a set such as ted_multi_translate, each example lists the languages that it has.
+        varying = next((key for key in features.keys() if getattr(features[key], "languages", None)), None)  # noqa: SIM118
+        varying = None if {source, target} <= set(features.keys()) else varying
+        languages = features[varying].languages if varying else list(features.keys())
+        if not {source, target} <= set(languages):
             raise InputError(
-                f"{corpus.tfds} has the languages {', '.join(builder.info.features.keys())}, not {source} "
+                f"{corpus.tfds} has the languages {', '.join(languages)}, not {source} "
                 f"and {target}. Correct `data.source_language` and `data.target_language`."
             )
         import tensorflow as tf
 
-        # Not tf.data: it starts TensorFlow's runtime, which takes the GPUs and fixes the devices for good.
         for shard in builder.info.splits[corpus.split or "train"].file_instructions:
-            records = tf.compat.v1.io.tf_record_iterator(shard.filename)
+            records = _records(shard.filename, builder.info.file_format)
             for record in itertools.islice(records, shard.skip, None if shard.take < 0 else shard.skip + shard.take):
-                sides = tf.train.Example.FromString(record).features.feature
-                yield sides[source].bytes_list.value[0].decode(), sides[target].bytes_list.value[0].decode()
+                texts = _texts_by_language(tf.train.Example.FromString(record).features.feature, varying)
+                yield (
+                    (texts[source].decode(), texts[target].decode()) if source in texts and target in texts else DROPPED
+                )
+
+
+def _texts_by_language(example: Any, varying: str | None) -> dict[str | None, bytes]:
+    if varying is None:
+        return {key: value.bytes_list.value[0] for key, value in example.items() if value.bytes_list.value}
+    languages, texts = (example[f"{varying}/{key}"].bytes_list.value for key in ("language", "translation"))
+    return dict(zip(map(bytes.decode, languages), texts, strict=True))
+
+
+def _records(path: str, file_format: Any) -> Iterator[bytes]:
+    """Not through tf.data: it starts TensorFlow's runtime, which takes the GPUs and fixes the devices for good."""
+    kind = getattr(file_format, "value", None) or "tfrecord"
+    if kind == "tfrecord":
+        import tensorflow as tf
+
+        yield from tf.compat.v1.io.tf_record_iterator(path)
+    elif kind == "array_record":
+        from array_record.python.array_record_module import ArrayRecordReader
+
+        with closing(ArrayRecordReader(path)) as reader:
+            yield from (reader.read() for _ in range(reader.num_records()))
+    else:
+        raise InputError(f"{path} is stored as {kind}. Prepare the set as tfrecord or array_record.")
 
 
 def _root(data: DataConfig) -> Path:
@@ -95,6 +127,8 @@ def _explaining(corpus: Corpus) -> Iterator[None]:
     except TfmpError:
         raise
     except Exception as error:  # TFDS has no base class for its failures
+        if "manual" in str(error).lower():  # its instructions say what to download, and where to put it
+            raise InputError(f"{corpus} must be downloaded by hand. TFDS says:\n{str(error).strip()}") from error
         detail = next(iter(str(error).strip().splitlines()), "")[:300]
         raise InputError(
             f"TFDS cannot give {corpus}: {type(error).__name__}: {detail}\nCheck the name, the split and "

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tfmp.data.readers.lines import unreadable
+from tfmp.data.readers.opening import unreadable
 from tfmp.errors import InputError
 from tfmp.importers.opennmt.catalog import MODEL_TYPES, Keys, find_model_type
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tfmp.checkpoints.store import Arrays
-from tfmp.data.readers.lines import unreadable
+from tfmp.data.readers.opening import unreadable
 from tfmp.engines import Runtime, open_engine
 from tfmp.engines.opening import loaded_backend
 from tfmp.errors import InputError

@@ -23,7 +23,7 @@ def carry_tokenizers(theirs: TheirConfig, model_dir: Path | None) -> Tokenizers:
         paths[f"{side}.vocab"] = _existing(theirs, key, model_dir)
         if model := _sentencepiece_model(theirs, f"data.{side}_tokenization", model_dir):
             paths[f"{side}.{SHARED_MODEL}"] = model
-    files = read_tokenizer_files(paths)
+    files = read_tokenizer_files(paths, as_stored=True)
     source, target = (files.get(f"{side}.{SHARED_MODEL}") for side in _SIDES)
     if (source is None) != (target is None):
         key = f"data.{'source' if source else 'target'}_tokenization"

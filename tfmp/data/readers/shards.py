@@ -1,0 +1,170 @@
+"""The files that a path stands for: a glob's, a folder's or an archive's, in a stable order."""
+
+import fnmatch
+import functools
+import glob
+import re
+import tarfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, nullcontext
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from tfmp.config.formats import is_glob, refusal_of_format
+from tfmp.data.readers.doubts import doubt
+from tfmp.data.readers.opening import MAX_LAYERS, File, first_bytes, open_seekable
+from tfmp.errors import InputError
+
+_MOST_MEMBERS = 100_000
+_NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e|copying|dataset_infos?)(\..*)?|.*\.(md|crc|md5|sha256)", re.I)
+_SPLITS = [re.compile(rf"(?<![a-z])({names})(?![a-z])", re.I) for names in ("train", "dev|val|valid|validation|test")]
+
+
+def shards_of(path: Path) -> list[Path]:
+    """A name that exists is never taken for a glob."""
+    if path.is_dir():
+        base, found = path, list(path.rglob("*"))
+    elif is_glob(path) and not path.exists():
+        base = next(parent for parent in path.parents if parent.is_dir())
+        found = [base / name for name in glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)]  # noqa: PTH207
+    else:
+        return [path]
+    shards = [each for each in found if not each.is_dir() and _is_data(str(each.relative_to(base)))]
+    return sorted(shards, key=lambda each: _natural_order(str(each))) or [path]
+
+
+def unpacked_files(path: Path, members: str | None, most_ratio: float | None, stack: ExitStack) -> list[File]:
+    """With each archive's members in its place. They can be read until `stack` closes."""
+    shards = shards_of(path)
+    if not shards[0].is_file():  # a pipe, which can be read only once, or nothing
+        return [File.of(shards[0], most_ratio)]
+    files = [leaf for shard in shards for leaf in _leaves(File.of(shard, most_ratio), stack, 0)]
+    chosen = [file for file in files if not members or _matches(file.name, members)]
+    if not chosen:
+        wanted = f"that `members: {members}` matches" if members else "of text"
+        raise InputError(f"{path} has no file {wanted}. Its files are: {listed(files)}.")
+    names = [file.label.removeprefix(str(path)) if path.exists() else PurePosixPath(file.name).name for file in chosen]
+    train, held_out = ({name for name in names if split.search(name)} for split in _SPLITS)
+    if train - held_out and held_out - train:
+        doubt(f"{path} holds both training and test files, and all are read: {listed(chosen)}. Choose with `members`.")
+    return chosen
+
+
+def listed(files: Sequence[File]) -> str:
+    return ", ".join(PurePosixPath(file.name).name for file in files[:8]) + ", ..." * (len(files) > 8) or "none"
+
+
+def packed_format(file: File) -> str | None:
+    """Of a file that is not text."""
+    start = first_bytes(file)
+    if start.startswith(b"PAR1"):
+        return "parquet" if b"\x15" in start[4:6] or b"\0" in start else None
+    if start[257:262] == b"ustar" and b"\0" in start[:257]:
+        return "tar"
+    if not start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return None
+    with open_seekable(file) as (stream, _):
+        return "xlsx" if "xl/workbook.xml" in _zip_of(stream, file).namelist() else "zip"
+
+
+def _leaves(file: File, stack: ExitStack, depth: int) -> Iterator[File]:
+    kind = packed_format(file)
+    if kind not in ("zip", "tar"):
+        yield file
+        return
+    if refusal := refusal_of_format(file.name):  # such as a Word file, which is a zip too
+        raise InputError(f"{file} {refusal}")
+    if depth == MAX_LAYERS:
+        raise InputError(f"{file} is an archive inside {MAX_LAYERS} others. Unpack it.")
+    with open_seekable(file) as (stream, packed_size):
+        entries = _zip_entries(stream, file) if kind == "zip" else _tar_entries(stream, file)
+    file.require_unpacks_within(sum(size for _, size, _ in entries), packed_size)
+    archive = _OpenArchive(file, kind, stack)
+    # What is left of the limit after this archive's own share, since limits multiply when they nest.
+    ratio = file.most_ratio / max(1.0, sum(size for _, size, _ in entries) / max(1, packed_size))
+    for name, _, entry in sorted(entries, key=lambda each: _natural_order(each[0])):
+        if _is_data(name):
+            member = File(f"{file}/{name}", name, functools.partial(archive.open, entry), max(1.0, ratio))
+            yield from _leaves(member, stack, depth + 1)
+
+
+class _OpenArchive:
+    """Opened when a member is first read. Only the last few stay open, since a corpus may have thousands."""
+
+    _MOST_OPEN = 8
+
+    def __init__(self, file: File, kind: str, stack: ExitStack) -> None:
+        self._file, self._kind = file, kind
+        self._reader: Any = None
+        self._held = stack.enter_context(ExitStack())
+        self._open_ones: list[_OpenArchive] = vars(stack).setdefault("open_archives", [])
+
+    def open(self, entry: Any) -> Any:
+        if self._reader is None:
+            stream, _ = self._held.enter_context(open_seekable(self._file))
+            self._reader = _zip_of(stream, self._file) if self._kind == "zip" else tarfile.TarFile(fileobj=stream)
+        else:
+            self._open_ones.remove(self)
+        self._open_ones.append(self)
+        if len(self._open_ones) > self._MOST_OPEN:
+            oldest = self._open_ones.pop(0)
+            oldest._reader = None
+            oldest._held.close()
+        if self._kind == "tar":
+            return nullcontext(self._reader.extractfile(entry))
+        try:
+            return self._reader.open(entry)
+        except (RuntimeError, NotImplementedError, ValueError) as error:  # a password, or a rare compression
+            raise InputError(
+                f"{self._file}/{entry.filename} cannot be unpacked ({error!s:.200}). Unpack it."
+            ) from error
+
+
+def _zip_of(stream: IO[bytes], file: File) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(stream)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError) as error:
+        raise InputError(f"{file} is a damaged or incomplete zip file ({error}). Fetch it again.") from error
+
+
+def _zip_entries(stream: IO[bytes], file: File) -> list[tuple[str, int, Any]]:
+    entries = _zip_of(stream, file).infolist()
+    _require_few(len(entries), file)
+    return [(entry.filename, entry.file_size, entry) for entry in entries if not entry.filename.endswith("/")]
+
+
+def _tar_entries(stream: IO[bytes], file: File) -> list[tuple[str, int, Any]]:
+    """Links and devices are left out."""
+    entries = []
+    try:
+        archive = tarfile.TarFile(fileobj=stream)
+        for number, entry in enumerate(archive, 1):
+            _require_few(number, file)
+            entries += [(entry.name, entry.size, entry)] * entry.isfile()
+        stream.seek(archive.offset)
+        if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a bad header for the end
+            raise tarfile.ReadError("it has no end mark")
+    except (tarfile.TarError, ValueError, OverflowError) as error:
+        raise InputError(f"{file} is a damaged or incomplete tar file ({error}). Fetch it again.") from error
+    return entries
+
+
+def _require_few(count: int, file: File) -> None:
+    if count > _MOST_MEMBERS:
+        raise InputError(f"{file} holds over {_MOST_MEMBERS:,} files. Join them into fewer.")
+
+
+def _is_data(name: str) -> bool:
+    *folders, base = PurePosixPath(name).parts or ("",)
+    is_hidden = any(folder.startswith((".", "__MACOSX")) and folder != ".." for folder in folders)
+    return not (is_hidden or _NOT_DATA.fullmatch(base))
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"*/{pattern}")
+
+
+def _natural_order(name: str) -> tuple[list[Any], str]:
+    """`part-2` comes before `part-10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,18})", name))], name
