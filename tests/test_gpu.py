@@ -15,7 +15,7 @@ from tfmp.hardware.peaks import accelerated_precisions
 pytestmark = [pytest.mark.gpu, pytest.mark.engine]
 ALL_FUSED = "attention, norm, activation, loss"
 # Wide enough for tensor cores and for several tiles in each kernel, with two micro-batches an update.
-SETTINGS = ("model.hidden_size=256", "model.ffn_size=512", "model.heads=4", "data.max_length=128")
+SETTINGS = ("model.hidden_size=256", "model.ffn_size=512", "model.heads=4", "data.max_length=128", "xla=null")
 SETTINGS += ("train.batch_tokens=1024", "train.effective_batch_tokens=2048", "train.max_steps=12", "train.log_every=1")
 
 

@@ -93,6 +93,8 @@ PACKED = {
     ),
     "memory.tmx.xz": lambda pairs: lzma.compress(WRITERS["memory.tmx"](pairs).encode("utf-16")),
     "de-en.txt.zip": lambda pairs: as_zip(moses(pairs)),
+    "named.zip": lambda pairs: as_zip({"train_de.txt": side(pairs, 1), "train_en.txt": side(pairs, 0)}),
+    "folders.zip": lambda pairs: as_zip({"de/a.txt": side(pairs, 1), "en/a.txt": side(pairs, 0)}),
     "moses.tgz": lambda pairs: gzip.compress(as_tar(moses(pairs))),
     "sgml.tar": lambda pairs: as_tar({"./t/n-src.en.sgm": as_sgml(pairs, 0), "./t/n-ref.de.sgm": as_sgml(pairs, 1)}),
     "shards.zip": lambda pairs: as_zip(
@@ -148,6 +150,23 @@ def test_a_folder_or_a_glob_is_one_corpus_in_the_order_of_its_numbers(tmp_path):
     assert [list(read_pairs(corpus, DATA)) for corpus in corpora] == [PAIRS] * 3
 
 
+def test_two_globs_are_matched_by_name_and_not_by_how_they_sort(tmp_path):
+    for stem, pair in zip(("news", "news.dev"), PAIRS, strict=False):
+        save(tmp_path / f"{stem}.en", side([pair], 0))
+        save(tmp_path / f"{stem}.de", side([pair], 1))
+    corpus = Corpus(source=tmp_path / "*.en", target=tmp_path / "*.de")
+    assert sorted(read_pairs(corpus, DATA)) == sorted(PAIRS[:2])
+    (tmp_path / "news.de").rename(tmp_path / "other.de")
+    with pytest.raises(InputError, match="do not match one to one"):
+        list(read_pairs(corpus, DATA))
+
+
+def test_no_shard_is_taken_for_a_readme_and_one_that_is_there_twice_is_told_of(tmp_path, capsys):
+    files = {"license.tsv": as_tsv(PAIRS), "license.tsv.gz": gzip.compress(as_tsv(PAIRS).encode()), "~$a.xlsx": "x"}
+    assert read(tmp_path / "a.zip", as_zip(files)) == PAIRS * 2
+    assert "may be read twice" in capsys.readouterr().err
+
+
 def test_an_archive_s_files_can_be_chosen_and_a_mixed_one_is_told_of(tmp_path, capsys):
     archive = as_zip({"d/train.tsv": as_tsv(PAIRS[:3]), "d/test.tsv": as_tsv(PAIRS[3:])})
     assert (read(tmp_path / "a.zip", archive, members="train.*"), capsys.readouterr().err) == (PAIRS[:3], "")
@@ -178,6 +197,7 @@ def test_a_workbook_s_sheets_titles_and_empty_cells(tmp_path):
         ("a.zip", as_zip({"a.docx": as_zip({"word/document.xml": "<a/>"})}), "a document"),
         ("a.zip", as_zip({"b.zip": as_zip({"c.zip": as_zip({"d.zip": as_zip({})})})}), "inside 3 others"),
         ("a.tar", as_tar({"a.en.sgm": as_sgml(PAIRS, 0), "a.de.sgm": as_sgml(PAIRS[1:], 1)}), "where"),
+        ("a.zip", as_zip({"0.tsv": headed(PAIRS), "1.tsv": as_tsv(PAIRS)}), "1.tsv has none"),
         ("a.tsv", b"Rar!\x1a\x07\x00", "a RAR archive"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,5 +1,6 @@
 """The value ranges of tfmp's own model in each precision, on the weights that its run would start from."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from tfmp.benchmarks.memory import predicted_peak
 from tfmp.benchmarks.workload import Workload
 from tfmp.data.stream import BatchShape, Cursor, RowStream
 from tfmp.engines.facts import ValueRanges
+from tfmp.processes.background import in_background
 from tfmp.processes.side_by_side import SideBySide
 from tfmp.processes.turns import Seat
 from tfmp.training.inputs import weights_to_start_from
@@ -21,7 +23,11 @@ def ranges_of_workload(workload: Workload, precisions: Sequence[str], processes:
     plain = workload.with_precision("fp32")
     plain = replace(plain, shape=sample, runtime=replace(plain.runtime, replicas=1))
     share = sample.total_rows / shape.total_rows
-    return processes.run("the layers' ranges", 2 * predicted_peak(plain), _measure, plain, share, precisions)
+    measure = functools.partial(processes.run, "the layers' ranges", 2 * predicted_peak(plain), _measure, plain, share)
+    # Each precision is a program to compile. Beside a GPU they compile side by side, and on a CPU they could not.
+    groups = [[each] for each in precisions] if plain.runtime.device == "gpu" else [precisions]
+    futures = [in_background(functools.partial(measure, group)) for group in groups]
+    return {precision: ranges for future in futures for precision, ranges in future.result().items()}
 
 
 def _measure(workload: Workload, share: float, precisions: Sequence[str], seat: Seat) -> dict[str, ValueRanges]:

@@ -13,11 +13,11 @@ from tfmp.data.readers.json_records import read_json
 from tfmp.data.readers.opening import File
 from tfmp.data.readers.parquet import read_parquet
 from tfmp.data.readers.records import DROPPED
-from tfmp.data.readers.shards import listed, packed_format, unpacked_files
+from tfmp.data.readers.shards import packed_format, unpacked_files
 from tfmp.data.readers.sides import Sides
 from tfmp.data.readers.table import read_table
 from tfmp.data.readers.tfds import read_tfds
-from tfmp.data.readers.two_files import read_two_files, sides_by_name
+from tfmp.data.readers.two_files import matched_files, read_two_files, sides_by_name
 from tfmp.data.readers.workbook import read_workbook
 from tfmp.data.readers.xml_formats import read_xml
 from tfmp.errors import InputError
@@ -68,13 +68,7 @@ def _as_stored(corpus: Corpus, data: DataConfig, as_version_1: bool) -> Iterator
         if corpus.tfds:
             yield from read_tfds(corpus, data)
         elif corpus.source and corpus.target:
-            sources, targets = files_of(corpus.source), files_of(corpus.target)
-            if len(sources) != len(targets):
-                raise InputError(
-                    f"{corpus.source} has {len(sources)} file(s) and {corpus.target} has {len(targets)}: "
-                    f"{listed(sources)}, against {listed(targets)}. Give one target for each source."
-                )
-            for source, target in zip(sources, targets, strict=True):
+            for source, target in matched_files(files_of(corpus.source), files_of(corpus.target), corpus):
                 yield from read_two_files(source, target, corpus.encoding, reads_sgml=not as_version_1)
         elif corpus.path:
             files = files_of(corpus.path)

@@ -17,7 +17,18 @@ ur urd urdu, vi vie vietnamese, xh xho xhosa, yo yor yoruba, zh zho cmn chinese 
 """
 _CODES = {name: entry.split()[0] for entry in _NAMES.split(",") for name in entry.split()}
 _FILLERS = {"text", "sentence", "sentences", "segment", "translation", "source", "target", "src", "tgt"}
-_HEADING_WORDS = _FILLERS | {"word", "words", "phrase", "phrases", "texts", "segments", "translations", "translated"}
+_HEADING_WORDS = _FILLERS | {
+    "word",
+    "words",
+    "phrase",
+    "phrases",
+    "texts",
+    "segments",
+    "translations",
+    "translated",
+    "sent",
+    "txt",
+}
 _HEADING_WORDS |= {"original", "version", "language", "column", "corpus", "data", "reference", "in", "or", "and", "the"}
 _LONGEST_LABEL = 5
 _SUBTAG = re.compile(r"[a-z]{2}|\d{3}|latn|cyrl|arab|deva|hans|hant|jpan|hang")
@@ -45,4 +56,6 @@ def languages_named_in(label: str) -> tuple[set[str], bool]:
     if len(words) > _LONGEST_LABEL or re.search(r"[.!?]\s*$", label):
         return set(), False
     names = [word for word in words if word in _CODES and not (word.isascii() and len(word) <= 3)]
+    if "_" in label and len(words) == 2 and set(words) & _HEADING_WORDS:  # as in `de_sent`
+        names = [word for word in words if word in _CODES]
     return {_CODES[name] for name in names}, all(word in names or word in _HEADING_WORDS for word in words)

@@ -19,7 +19,7 @@ _CLOSE_RIVAL = 0.9
 _NUMBER_OR_ID = re.compile(r"[\W\d]*|(?=.*\d)[!-~]+")
 _ID = re.compile(r"[!-~]{0,40}\d")
 _ADDRESS = re.compile(r"(https?://|ftp://|www\.)\S+", re.IGNORECASE)
-_LONGEST_HEADING, _LONGEST_CODE = 40, 5
+_LONGEST_HEADING, _LONGEST_NAME, _LONGEST_CODE = 40, 12, 5
 _LABEL = re.compile(r"[\w-]*( [\w-]+)?")
 _SPREADSHEET_QUOTING = re.compile(r'"[^"]*(""[^"]*){2,}"')
 _CHOOSE = "Set `source_column` and `target_column` beside `path`, to header names or positions from 1."
@@ -38,7 +38,7 @@ class Layout:
 
     def may_be_header(self, cells: list[str]) -> bool:
         """A quick look, since it is asked of every row."""
-        longest = _LONGEST_HEADING if self.header else _LONGEST_CODE
+        longest = _LONGEST_HEADING if self.header else _LONGEST_NAME
         return self.finds_headers and len(cells) >= self.least_cells and all(len(cell) <= longest for cell in cells)
 
     def under_another_header(self, cells: list[str], sides: Sides, place: str) -> "Layout | None":
@@ -55,14 +55,12 @@ class Layout:
                 language_columns=(moved[2], moved[3]) if moved[2:] else None,
             )
         chosen = [names[column] for column in self.columns]
-        if sides.are_columns or not all(len(name) <= _LONGEST_CODE and known_language(name) for name in chosen):
+        if sides.are_columns or not all(len(name) <= _LONGEST_NAME and known_language(name) for name in chosen):
             return None
         if found := sides.by_name(chosen):
             return replace(self, columns=(self.columns[found[0]], self.columns[found[1]]))
         if self.header and chosen[0] != chosen[1] and set(chosen) & set(before):
-            raise InputError(
-                f"{place}: a second header begins other languages here: {sides.not_among(cells, 'columns')}"
-            )
+            doubt(f"{place}: {' | '.join(chosen)!r} is read as a pair. If it begins other languages, split there.")
         return None
 
 

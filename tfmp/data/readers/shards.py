@@ -6,18 +6,20 @@ import glob
 import re
 import tarfile
 import zipfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from tfmp.config.formats import is_glob, refusal_of_format
+from tfmp.config.formats import is_glob, refusal_of_format, without_compression
 from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.opening import MAX_LAYERS, File, first_bytes, open_seekable
 from tfmp.errors import InputError
 
 _MOST_MEMBERS = 100_000
-_NOT_DATA = re.compile(r"[._].*|(readme|licen[cs]e|copying|dataset_infos?)(\..*)?|.*\.(md|crc|md5|sha256)", re.I)
+_HIDDEN = re.compile(r"(\.|~\$).*|.*\.(md|crc|md5|sha256)", re.I)
+_ABOUT_THE_DATA = re.compile(r"(_[^.]*|readme|licen[cs]e|copying|dataset_infos?)(\.(txt|json|html?))?", re.I)
 _SPLITS = [re.compile(rf"(?<![a-z])({names})(?![a-z])", re.I) for names in ("train", "dev|val|valid|validation|test")]
 
 
@@ -48,7 +50,17 @@ def unpacked_files(path: Path, members: str | None, most_ratio: float | None, st
     train, held_out = ({name for name in names if split.search(name)} for split in _SPLITS)
     if train - held_out and held_out - train:
         doubt(f"{path} holds both training and test files, and all are read: {listed(chosen)}. Choose with `members`.")
+    _doubt_copies(chosen)
     return chosen
+
+
+def _doubt_copies(files: list[File]) -> None:
+    """Such as an archive beside what was unpacked from it."""
+    names = [without_compression(PurePosixPath(file.name).name) for file in files]
+    counts, seen = Counter(names), dict[tuple[str, bytes], File]()
+    for name, file in zip(names, files, strict=True):
+        if counts[name] > 1 and (first := seen.setdefault((name, first_bytes(file)), file)) is not file:
+            doubt(f"{file} has the name of {first} and begins like it, so its pairs may be read twice. Remove one.")
 
 
 def listed(files: Sequence[File]) -> str:
@@ -158,7 +170,7 @@ def _require_few(count: int, file: File) -> None:
 def _is_data(name: str) -> bool:
     *folders, base = PurePosixPath(name).parts or ("",)
     is_hidden = any(folder.startswith((".", "__MACOSX")) and folder != ".." for folder in folders)
-    return not (is_hidden or _NOT_DATA.fullmatch(base))
+    return not (is_hidden or _HIDDEN.fullmatch(base) or _ABOUT_THE_DATA.fullmatch(base))
 
 
 def _matches(name: str, pattern: str) -> bool:

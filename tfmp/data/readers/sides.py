@@ -1,15 +1,19 @@
 """Which of a file's columns, keys or languages is the source, and which the target."""
 
 import functools
+import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tfmp.config import Corpus, DataConfig
+from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.languages import known_language, language_tag
+from tfmp.errors import InputError
 
 _ROLES = (("source", "src"), ("target", "tgt", "trg"))
 _ENDINGS = ("", "text", "sentence", "segment")
+_LANGUAGE_PAIR_NAMES = ("lp", "langpair", "lang_pair", "language_pair")
 _LANGUAGE_ENDINGS = ("lang", "language", "langcode", "languagecode", "locale")
 
 
@@ -26,6 +30,8 @@ class Sides:
     are_columns: bool  # stated for this corpus, and not just the run's languages
     languages: tuple[str | None, str | None] = (None, None)
     reads_as_version_1: bool = False  # with the misreadings that runs of that data version began with
+    # Of this corpus's tables so far, by whether they had a header: the last one's name, and its columns.
+    tables: dict[bool, tuple[str, tuple[int, int]]] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, corpus: Corpus, data: DataConfig, as_version_1: bool = False) -> "Sides":
@@ -56,10 +62,17 @@ class Sides:
         """Such as `source_lang` and `target_lang`, by which each record states the languages of its two sides."""
         if self.are_columns or self.reads_as_version_1:
             return None
-        return _one_each(names, *_role_matches(names, _LANGUAGE_ENDINGS))
+        plain = [_plain(name) for name in names]
+        if {"sl", "tl"} <= set(plain):
+            return plain.index("sl"), plain.index("tl")
+        both = next(((index, index) for index, name in enumerate(plain) if name in _LANGUAGE_PAIR_NAMES), None)
+        return _one_each(names, *_role_matches(names, _LANGUAGE_ENDINGS)) or both
 
     def in_order(self, pair: tuple[str, str], stated: Sequence[object]) -> tuple[str, str]:
-        source, target = (str(language or "") for language in stated)
+        source, target = (str(language or "").strip() for language in stated)
+        if source == target and (pair_of_codes := re.fullmatch(r"(\w{2,3})(?:-|2|->)(\w{2,3})", source)):
+            source, target = pair_of_codes.groups()
+        source, target = (name if _names_a_language(name) else "" for name in (source, target))
         if (order := _cached_direction(self, source, target)) is None:
             raise BadRecordError(
                 f"this record is from {source!r:.20} to {target!r:.20}, and the config asks for "
@@ -85,6 +98,20 @@ class Sides:
         )
         return (source, target) in (([1], []), ([], [0])) or (or_both and (source, target) == ([1], [0]))
 
+    def require_same_order(self, name: str, columns: tuple[int, int], has_header: bool) -> None:
+        """A file that was split in parts keeps its header in the first alone."""
+        self.tables[has_header] = name, columns
+        if len(self.tables) == 2 and not self.are_columns:
+            (headed, its_columns), (bare, _) = self.tables[True], self.tables[False]
+            problem = f"{headed} has a header and {bare} has none"
+            if its_columns != (0, 1):
+                raise InputError(
+                    f"{problem}, so its sides may lie the same way. Give each the header, or set "
+                    "`source_column` and `target_column` to positions."
+                )
+            if not has_header:
+                doubt(f"{problem}. It is read as pairs all the same; `members` or `sheet` can leave it out.")
+
     def not_among(self, names: Sequence[str], kind: str) -> str:
         found = ", ".join(repr(name[:30]) for name in names[:12]) or "none"
         if self.source is None or self.target is None:
@@ -98,6 +125,12 @@ class Sides:
 
 
 _cached_direction = functools.lru_cache(maxsize=256)(Sides.by_direction)
+
+
+@functools.lru_cache(maxsize=256)
+def _names_a_language(name: str) -> bool:
+    """`auto` and `und` do not."""
+    return bool(known_language(name) or re.fullmatch(r"(?!und)[a-z]{2,3}([-_]\w+)*", name, re.IGNORECASE))
 
 
 def labelled_columns(names: Sequence[str]) -> list[int]:

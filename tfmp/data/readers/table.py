@@ -1,9 +1,12 @@
 """Pairs from TSV, where quotes are text, and from CSV."""
 
 import itertools
+import re
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from tfmp.config import Corpus
+from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.layout import find_layout, has_spreadsheet_quoting, warn_of_quotes
 from tfmp.data.readers.lines import read_lines
 from tfmp.data.readers.opening import File
@@ -30,6 +33,9 @@ def read_rows(
         raise InputError(f"{path}:1: over {_MOST_LEADING_BLANKS:,} blank rows come first. Remove them.")
     layout = find_layout([""] * blanks + sample, corpus, sides, is_csv)
     source, target = layout.columns
+    sides.require_same_order(str(path), layout.columns, layout.header is not None)
+    if layout.header is None and not sides.are_columns:
+        _doubt_order_by_name(path, sides)
     may_be_quoted = not (layout.dialect.quoted or corpus.format)
     bad = BadRecords(path, corpus)
     for line, cells in layout.dialect.rows(itertools.chain([""] * blanks, sample, lines), str(path)):
@@ -56,6 +62,16 @@ def read_rows(
         except BadRecordError as error:
             yield bad.skip(line, error)
     bad.report()
+
+
+def _doubt_order_by_name(file: File, sides: Sides) -> None:
+    """As in `news-commentary-v18.de-en.tsv`."""
+    for first, second in re.findall(r"(?<![a-z])([a-z]{2,3})-([a-z]{2,3})(?![a-z])", PurePath(file.name).name.lower()):
+        if sides.by_name([first, second]) == (1, 0):
+            doubt(
+                f"{file} has no header, so column 1 is read as {sides.source}, though its name puts {first} first. "
+                "If that is wrong, set `source_column: 2` and `target_column: 1` beside `path`."
+            )
 
 
 def _first_lines(lines: Iterator[str]) -> tuple[int, list[str]]:

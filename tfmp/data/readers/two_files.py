@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from xml.sax.saxutils import unescape
 
+from tfmp.config import Corpus
 from tfmp.config.formats import without_compression
 from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.languages import known_language
@@ -103,9 +104,46 @@ def _paired_segments(
 
 
 def language_of(name: str) -> tuple[str, str]:
-    """A file's name without its language, and that, as in `Europarl.de-en.de` and `newstest2014-ref.de.sgm`."""
-    stem, _, language = re.sub(r"\.(txt|sgml?)$", "", without_compression(name), flags=re.I).rpartition(".")
-    return re.sub("-(src|ref)$", "", stem), "" if "/" in language else language
+    """A file's name without its language, and that, as in `Europarl.de-en.de`, `train_de.txt` and `de/train.txt`."""
+    bare = re.sub(r"\.(txt|sgml?)$", "", without_compression(name), flags=re.I)
+    folder, _, base = bare.rpartition("/")
+    outer, _, parent = folder.rpartition("/")
+    stem, dot, suffix = base.rpartition(".")
+    dotted = (f"{folder}/{re.sub('-(src|ref)$', '', stem)}", suffix if dot else "")
+    others = [(f"{folder}/{base.rpartition('_')[0]}", base.rpartition("_")[2])]
+    others += [(f"{outer}/*/{base}", parent)] * (not dot)
+    return next((each for each in (dotted, *others) if known_language(each[1])), dotted)
+
+
+def matched_files(sources: list[File], targets: list[File], corpus: Corpus) -> list[tuple[File, File]]:
+    """By their names, since two globs need not sort alike. Only names with nothing in common go by their order."""
+
+    def key(file: File) -> str:
+        stem, language = language_of(file.label)
+        return PurePosixPath(stem if known_language(language) else without_compression(file.label)).name
+
+    def numbers(file: File) -> list[int]:
+        return [int(number) for number in re.findall("[0-9]{1,18}", PurePosixPath(without_compression(file.name)).name)]
+
+    ours, theirs = [key(file) for file in sources], [key(file) for file in targets]
+    pairs = list(zip(sources, targets, strict=False))
+    if len(sources) == len(targets) == 1:
+        return pairs
+    if corpus.source == corpus.target:
+        raise InputError(
+            f"{corpus.source} is both the source and the target, and has several files. Give it as `path`."
+        )
+    if sorted(ours) == sorted(theirs):
+        waiting = defaultdict(list)
+        for name, file in zip(theirs, targets, strict=True):
+            waiting[name].append(file)
+        return [(file, waiting[name].pop(0)) for name, file in zip(ours, sources, strict=True)]
+    if len(sources) != len(targets) or set(ours) & set(theirs) or any(numbers(a) != numbers(b) for a, b in pairs):
+        raise InputError(
+            f"The files of {corpus.source} and {corpus.target} do not match one to one: {listed(sources)}, against "
+            f"{listed(targets)}. Give one target for each source, with the same name but for its language."
+        )
+    return pairs
 
 
 def sides_by_name(files: Sequence[File], sides: Sides, whole: object) -> list[tuple[File, File]]:
@@ -113,7 +151,7 @@ def sides_by_name(files: Sequence[File], sides: Sides, whole: object) -> list[tu
     groups: dict[str, list[tuple[str, File]]] = defaultdict(list)
     for file in files:
         stem, language = language_of(file.label)
-        if stem and not _OPUS_EXTRAS.fullmatch(file.name) and _may_be_language(language, sides):
+        if not _OPUS_EXTRAS.fullmatch(file.name) and _may_be_language(language, sides):
             groups[stem].append((language, file))
     if not any(len(group) > 1 for group in groups.values()):
         return []
@@ -140,7 +178,7 @@ def _may_be_language(suffix: str, sides: Sides) -> bool:
 def doubts_about_names(source: Path, target: Path, sides: Sides) -> Iterator[str]:
     if source.exists() and target.exists() and source.samefile(target):
         yield f"{source} is both the source and the target, so the model learns to copy. Check `target`."
-    languages = [language_of(PurePosixPath(path).name)[1] for path in (source, target)]
+    languages = [language_of(path.name)[1] for path in (source, target)]
     if all(languages) and sides.are_swapped(languages[0], languages[1], or_both=True):
         yield (
             f"By their names, {source} and {target} are the wrong way round for {sides.source} to {sides.target}. "

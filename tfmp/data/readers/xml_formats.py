@@ -23,12 +23,16 @@ def read_xml(file: File, corpus: Corpus, sides: Sides) -> Iterator[tuple[str, st
     @functools.lru_cache(maxsize=256)
     def find(languages: tuple[str, ...]) -> tuple[int, int] | None:
         if parser.vocabulary and parser.vocabulary.is_directed and len(languages) == 2:
-            return sides.by_direction(*languages)
+            if (order := sides.by_direction(*languages)) and not languages[1] and sides.languages[1]:
+                doubt(f"{file} states no target language, so check that it has the languages that the config asks for.")
+            return order
         return sides.by_name(languages)
 
     seen: set[str] = set()
     unpaired, has_pairs = 0, False  # held back until it is clear that the languages are right
+    has_both = False
     for unit in parser.units(corpus.encoding):
+        has_both |= len(unit.languages) > 1
         try:
             found = find(tuple(unit.languages))
         except BadRecordError as error:
@@ -41,7 +45,8 @@ def read_xml(file: File, corpus: Corpus, sides: Sides) -> Iterator[tuple[str, st
         yield from (DROPPED for _ in range(unpaired))
         yield one_line(unit.texts[found[0]]), one_line(unit.texts[found[1]])
         unpaired, has_pairs = 0, True
-    if unpaired and not has_pairs:
+    is_untranslated = parser.vocabulary and parser.vocabulary.is_directed and not has_both
+    if unpaired and not has_pairs and not is_untranslated:
         raise InputError(f"{file}: no unit has both sides: {sides.not_among(sorted(seen), 'languages')}")
     yield from (DROPPED for _ in range(unpaired))
     bad.report()
@@ -85,6 +90,8 @@ class _Xliff(Vocabulary):
         self._languages = dict.fromkeys(self._SIDES, "")
         self._found: dict[str, tuple[str, str]] = {}
         self._line, self._language = 0, ""
+        self._is_unfinished = False
+        self._marked_at: list[int | None] = []  # for each open <mrk>: if it is a sentence, how much text came before it
 
     def start(self, tag: str, attributes: Mapping[str, str]) -> None:
         parser = self.parser
@@ -94,9 +101,13 @@ class _Xliff(Vocabulary):
             ):
                 self._languages[side] = attributes.get(keys[0]) or attributes.get(keys[1]) or self._languages[side]
         elif tag in self._UNITS:
-            self._line, self._found = parser.line, {}
+            self._line, self._found, self._is_unfinished = parser.line, {}, attributes.get("translate") == "no"
+        elif tag == "mrk":
+            is_sentence = attributes.get("mtype") == "seg" and "target" in parser.open
+            self._marked_at.append(parser.text_parts if is_sentence else None)
         elif tag in self._SIDES and parser.open[-2] in self._UNITS:
             self._language = attributes.get("lang") or self._languages[tag]
+            self._is_unfinished |= attributes.get("state") in ("new", "needs-translation")
             parser.begin_text()
         elif tag == "cp" and re.fullmatch(r"0*[1-9A-Fa-f][0-9A-Fa-f]{0,2}", code := attributes.get("hex", "")):
             parser.add_text(chr(int(code, 16)))
@@ -104,8 +115,13 @@ class _Xliff(Vocabulary):
     def end(self, tag: str) -> None:
         if tag in self._SIDES and self.parser.open[-1] in self._UNITS:
             self._found[tag] = self._language, self.parser.end_text()
+        elif tag == "mrk":
+            is_empty = self._marked_at.pop() == self.parser.text_parts
+            self._is_unfinished |= is_empty and "alt-trans" not in self.parser.open
         elif tag in self._UNITS:
-            found = [self._found[side] for side in self._SIDES if side in self._found]
+            found = [
+                self._found[side] for side in self._SIDES[: 1 if self._is_unfinished else 2] if side in self._found
+            ]
             self.done.append(Unit(self._line, [language for language, _ in found], [text for _, text in found]))
 
 

@@ -85,6 +85,10 @@ class UnitParser:
         elif self._marks_breaks and _BREAK_CODE.search(text[:200]):
             self._text.append("\n")
 
+    @property
+    def text_parts(self) -> int:
+        return len(self._text or ())
+
     def end_text(self) -> str:
         text, self._text = "".join(self._text or ()), None
         return text
