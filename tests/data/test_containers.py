@@ -103,7 +103,9 @@ PACKED = {
     "nested.tar.bz2": lambda pairs: bz2.compress(as_tar({"in.zip": as_zip({"a.parquet": as_parquet(records(pairs))})})),
     "flat.parquet": lambda pairs: as_parquet(records(pairs)),
     "hub.parquet": lambda pairs: as_parquet([{"id": 1, "translation": record} for record in records(pairs)]),
-    "book.XLSX": lambda pairs: as_xlsx(one=[("No.", "German", "English"), *((1, t, s) for s, t in pairs)], empty=[]),
+    "book.XLSX": lambda pairs: as_xlsx(
+        one=[("No.", "German", "English"), *((1, t, s) for s, t in pairs)], empty=[], note=[("Read me",)]
+    ),
 }
 WORDS = st.text("abäß你é,;&'", min_size=1, max_size=6)
 SENTENCES = st.lists(WORDS, min_size=2, max_size=4).map(" ".join)

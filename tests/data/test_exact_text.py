@@ -81,7 +81,9 @@ def test_the_end_token_in_text_is_text_to_a_word_list():
     assert tokenizer.encode(["a </s> <s> b"]) == [[0, tokenizer.unknown_id, tokenizer.unknown_id, 2]]
 
 
-@pytest.mark.parametrize("line", ["{} 7\n", "{}\t7\r\n", "{} 7 #fairseq:overwrite\n", "  7 {}\n", '"{}": 7,\n'])
+@pytest.mark.parametrize(
+    "line", ["{} 7\n", "{} 7 \n\n", "{}\t7\r\n", "{} 7 #fairseq:overwrite\n", "  7 {}\n", '"{}": 7,\n']
+)
 def test_a_vocabulary_with_counts_is_read_or_refused(cli, tmp_path, line):
     parallel_corpus(tmp_path, [("good day", "guten Tag")])
     save(tmp_path / "words", "".join(line.format(word) for word in ("good", "day", "guten", "Tag")))

@@ -24,11 +24,14 @@ def load_words(content: bytes, name: str) -> list[str]:
 def without_counts(content: bytes, name: str) -> bytes:
     """A list of `word 7` lines, as fairseq writes it, becomes its words. Text never has a token with a space in it."""
     lines = _lines(content, name)
-    if 2 * sum(" " in line or "\t" in line for line in lines) <= len(lines):
+    texts = [text for line in lines if (text := line.strip(" \t"))]
+    if 2 * sum(" " in text or "\t" in text for text in texts) <= len(texts):
         return content
     words = []
     for number, line in enumerate(lines, 1):
-        if not (counted := _COUNTED.fullmatch(line)):
+        if not line.strip(" \t"):
+            continue
+        if not (counted := _COUNTED.fullmatch(line.strip(" \t"))):
             raise InputError(
                 f"{name}:{number}: most lines have two columns or a space, and {line[:40]!r} is not a token "
                 "followed by its count. Keep the tokens alone."

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from tfmp.config import Corpus
+from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.opening import File, open_seekable
 from tfmp.data.readers.records import one_line
 from tfmp.data.readers.sides import Sides
@@ -32,8 +33,13 @@ def read_workbook(file: File, corpus: Corpus, sides: Sides) -> Iterator[tuple[st
         as_table = corpus.model_copy(update={"delimiter": _CELL_END, "format": "tsv"})
         for sheet in (each for each in sheets if corpus.sheet or each.sheet_state == "visible"):
             named = replace(file, label=f"{file}[{sheet.title}]")
+            lines = _lines(sheet, file)
+            start = list(itertools.islice(lines, SAMPLE_LINES))
+            if len(sheets) > 1 and any(start) and not any(_CELL_END in line for line in start):
+                doubt(f"{named} has only one column, so it is passed over.")
+                continue
             try:
-                yield from read_rows(_lines(sheet, file), named, as_table, sides, is_csv=False)
+                yield from read_rows(itertools.chain(start, lines), named, as_table, sides, is_csv=False)
             except InputError as error:
                 raise InputError(f"{error}{' `sheet` picks one sheet.' * (len(sheets) > 1)}") from error
 
