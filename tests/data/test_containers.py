@@ -169,6 +169,11 @@ def test_no_shard_is_taken_for_a_readme_and_one_that_is_there_twice_is_told_of(t
     assert "may be read twice" in capsys.readouterr().err
 
 
+def test_more_archives_than_stay_open_at_once(tmp_path):
+    inner = {f"{number}.zip": as_zip(moses(PAIRS)) for number in range(12)}
+    assert read(tmp_path / "all.tar", as_tar(inner)) == PAIRS * 12
+
+
 def test_an_archive_s_files_can_be_chosen_and_a_mixed_one_is_told_of(tmp_path, capsys):
     archive = as_zip({"d/train.tsv": as_tsv(PAIRS[:3]), "d/test.tsv": as_tsv(PAIRS[3:])})
     assert (read(tmp_path / "a.zip", archive, members="train.*"), capsys.readouterr().err) == (PAIRS[:3], "")

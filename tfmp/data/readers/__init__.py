@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import closing
 from pathlib import Path
 
 from tfmp.config import Corpus, DataConfig
@@ -13,7 +13,7 @@ from tfmp.data.readers.json_records import read_json
 from tfmp.data.readers.opening import File
 from tfmp.data.readers.parquet import read_parquet
 from tfmp.data.readers.records import DROPPED
-from tfmp.data.readers.shards import packed_format, unpacked_files
+from tfmp.data.readers.shards import OpenArchives, packed_format, unpacked_files
 from tfmp.data.readers.sides import Sides
 from tfmp.data.readers.table import read_table
 from tfmp.data.readers.tfds import read_tfds
@@ -60,7 +60,7 @@ def _is_read_better_now(corpus: Corpus, data: DataConfig) -> bool:
 
 def _as_stored(corpus: Corpus, data: DataConfig, as_version_1: bool) -> Iterator[tuple[str, str]]:
     sides = Sides.of(corpus, data, as_version_1)
-    with ExitStack() as archives:
+    with closing(OpenArchives()) as archives:
 
         def files_of(path: Path) -> list[File]:
             return unpacked_files(path, corpus.members, corpus.max_unpack_ratio, archives)

@@ -7,22 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tfmp.config import Corpus
+from tfmp.data.readers.columns import CHOOSE, by_worded_header, check_first_two, looks_like_header
 from tfmp.data.readers.dialects import Dialect, Row
 from tfmp.data.readers.doubts import doubt
-from tfmp.data.readers.languages import known_language, language_tag, languages_named_in
+from tfmp.data.readers.languages import known_language
 from tfmp.data.readers.sides import BadRecordError, Sides, labelled_columns
 from tfmp.errors import InputError
 
 _HEADER_WITHIN_ROWS = 10
 _CSV_DIALECTS = [Dialect(separator, quoted=True) for separator in ",;\t|"]
 _CLOSE_RIVAL = 0.9
-_NUMBER_OR_ID = re.compile(r"[\W\d]*|(?=.*\d)[!-~]+")
-_ID = re.compile(r"[!-~]{0,40}\d")
-_ADDRESS = re.compile(r"(https?://|ftp://|www\.)\S+", re.IGNORECASE)
 _LONGEST_HEADING, _LONGEST_NAME, _LONGEST_CODE = 40, 12, 5
-_LABEL = re.compile(r"[\w-]*( [\w-]+)?")
 _SPREADSHEET_QUOTING = re.compile(r'"[^"]*(""[^"]*){2,}"')
-_CHOOSE = "Set `source_column` and `target_column` beside `path`, to header names or positions from 1."
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,8 @@ class Layout:
         chosen = [names[column] for column in self.columns]
         if sides.are_columns or not all(len(name) <= _LONGEST_NAME and known_language(name) for name in chosen):
             return None
-        if found := sides.by_name(chosen):
+        has_same_extras = all(name in before or not name for name in names if name not in chosen)
+        if has_same_extras and (found := sides.by_name(chosen)):
             return replace(self, columns=(self.columns[found[0]], self.columns[found[1]]))
         if self.header and chosen[0] != chosen[1] and set(chosen) & set(before):
             doubt(f"{place}: {' | '.join(chosen)!r} is read as a pair. If it begins other languages, split there.")
@@ -123,10 +120,10 @@ def _below_header(
     for _, cells in rows[index + 1 : index + 2]:
         below = [cell for column in columns for cell in cells[column : column + 1]]
         are_codes = (
-            len(header) > 3 and len(below) == 2 and all(known_language(c) and len(c) <= _LONGEST_CODE for c in below)
+            len(header) > 2 and len(below) == 2 and all(known_language(c) and len(c) <= _LONGEST_CODE for c in below)
         )
         if cells != header and (below == [header[c] for c in columns] or (are_codes and not sides.reads_as_version_1)):
-            raise InputError(f"{corpus.path}:{line}: each row names its languages in columns of their own. {_CHOOSE}")
+            raise InputError(f"{corpus.path}:{line}: each row names its languages in columns of their own. {CHOOSE}")
     if index:
         doubt(f"{corpus.path}:{line} is the header, so the {index} row(s) above it are skipped as a title.")
     named = max(number for number, name in enumerate(header, 1) if name.strip() or number - 1 in columns)
@@ -163,12 +160,15 @@ def _by_position(dialect: Dialect, rows: list[Row], corpus: Corpus, sides: Sides
     place = f"{corpus.path}:{line}"
     labelled = [] if header is None else labelled_columns(cells)
     may_be_worded = not (labelled or sides.are_columns or sides.reads_as_version_1 or corpus.header is False)
-    if may_be_worded and (worded := _by_worded_header(cells, sides, place)):
-        return _below_header(dialect, rows, top if header is None else header, worded, corpus, sides)
+    first = top if header is None else header
+    for index in range(first, min(len(rows), _HEADER_WITHIN_ROWS)) if may_be_worded else ():
+        row_line, row = rows[index]
+        if worded := by_worded_header(row, sides, f"{corpus.path}:{row_line}", is_first=index == first):
+            return _below_header(dialect, rows, index, worded, corpus, sides)
     if isinstance(sides.source, int) and isinstance(sides.target, int):
         columns = (sides.source - 1, sides.target - 1)
         if max(columns) >= (width if header is None else len(cells)):
-            raise InputError(f"{place}: the rows have {width} columns, so there is no {max(columns) + 1}. {_CHOOSE}")
+            raise InputError(f"{place}: the rows have {width} columns, so there is no {max(columns) + 1}. {CHOOSE}")
     elif len(labelled) == 2 and not (sides.source or sides.target):
         columns = (labelled[0], labelled[1])
         doubt(f"{place}: the config names no languages, so {cells[columns[0]]!r} is read as the source.")
@@ -178,37 +178,16 @@ def _by_position(dialect: Dialect, rows: list[Row], corpus: Corpus, sides: Sides
         raise InputError(f"{place}: {sides.not_among(cells, 'columns')} If this row is a pair, set `header: false`.")
     else:
         columns = (0, 1)
-        _check_first_two(rows[top:] if header is None else rows[header + 1 :], width, corpus, sides)
+        check_first_two(rows[top:] if header is None else rows[header + 1 :], width, corpus, sides)
     if header is not None:
         return _below_header(dialect, rows, header, columns, corpus, sides)
     if top >= _HEADER_WITHIN_ROWS:  # too many for a title, so they are read, as bad rows
         return Layout(dialect, columns, rows[0][0], width, width)
     if top:
         doubt(f"{place} is the first row with two fields, so the {top} row(s) above it are skipped as a title.")
-    if corpus.header is None and _looks_like_header(rows[top:], columns):
+    if corpus.header is None and looks_like_header(rows[top:], columns):
         doubt(f"{place}: {' | '.join(cells)[:80]!r} is read as a pair. If it is a header, set `header: true`.")
     return Layout(dialect, columns, line, width, width)
-
-
-def _by_worded_header(cells: list[str], sides: Sides, place: str) -> tuple[int, int] | None:
-    """One such as "German words/sentences". Other wording may be a pair, so it is not guessed at where that matters."""
-    labels = {index: languages_named_in(cell) for index, cell in enumerate(cells)}
-    named = {index: min(codes) for index, (codes, _) in labels.items() if len(codes) == 1}
-    if len(set(named.values())) < 2:
-        return None
-    wanted = [(language_tag(language or "") or ("",))[0] for language in sides.languages]
-    found = [[index for index, code in named.items() if code == each] for each in wanted]
-    is_heading = all(labels[index][1] for index in named)
-    if is_heading and [len(each) for each in found] == [1, 1]:
-        return found[0][0], found[1][0]
-    if is_heading and not any(wanted) and len(named) == 2:
-        doubt(f"{place}: the config names no languages, so {cells[min(named)]!r} is read as the source.")
-        return min(named), max(named)
-    if is_heading or (all(found) and found != [[0], [1]]):
-        raise InputError(f"{place}: {sides.not_among(cells, 'columns')} If this row is a pair, set `header: false`.")
-    if all(found):
-        doubt(f"{place}: {' | '.join(cells)[:80]!r} is read as a pair. If it is a header, set `header: true`.")
-    return None
 
 
 def _below_title(rows: list[Row]) -> int:
@@ -231,39 +210,6 @@ def _unnamed_header(rows: list[Row], width: int, is_stated: bool) -> int | None:
 
 def _is_set_apart(rows: list[Row], index: int) -> bool:
     return rows[index][0] > rows[index - 1][0] + 1
-
-
-def _check_first_two(rows: list[Row], width: int, corpus: Corpus, sides: Sides) -> None:
-    whole = [cells for _, cells in rows if len(cells) == width]
-    for column in () if sides.reads_as_version_1 else (0, 1):
-        if kind := _what_is_no_text([cells[column].strip() for cells in whole], [cells[1 - column] for cells in whole]):
-            raise InputError(
-                f"{corpus.path}:{rows[0][0]}: column {column + 1} of {width} holds {kind}, such as "
-                f"{whole[-1][column][:40]!r}, and not sentences. {_CHOOSE}"
-            )
-    if not any(cell.strip() for cells in whole for cell in cells[2:]):
-        return
-    for column in (0, 1):
-        if sum(bool(_NUMBER_OR_ID.fullmatch(cells[column].strip()[:200])) for cells in whole) > len(whole) / 2:
-            raise InputError(
-                f"{corpus.path}:{rows[0][0]}: column {column + 1} of {width} holds numbers, ids or nothing, "
-                f"such as {whole[-1][column][:40]!r}, and not sentences. {_CHOOSE}"
-            )
-    doubt(f"{corpus.path} has {width} columns, and 1 and 2 are read as source and target. {_CHOOSE}")
-
-
-def _what_is_no_text(cells: list[str], others: list[str]) -> str | None:
-    def share(pattern: re.Pattern[str], texts: list[str]) -> float:
-        return sum(bool(pattern.fullmatch(text.strip())) for text in texts) / max(1, len(texts))
-
-    if share(_ADDRESS, cells) > 0.5:
-        return "web addresses"
-    return "numbers or ids" if len(cells) > 2 and share(_ID, cells[1:]) > 0.9 and share(_ID, others) < 0.5 else None
-
-
-def _looks_like_header(rows: list[Row], columns: tuple[int, int]) -> bool:
-    labels = [all(_LABEL.fullmatch(cell.strip()) for c in columns for cell in cells[c : c + 1]) for _, cells in rows]
-    return labels[0] and sum(labels[1:]) < len(labels[1:]) / 2
 
 
 def _warn_of_quoting(layout: Layout, rows: list[Row], corpus: Corpus) -> None:

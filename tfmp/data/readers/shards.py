@@ -17,7 +17,7 @@ from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.opening import MAX_LAYERS, File, first_bytes, open_seekable
 from tfmp.errors import InputError
 
-_MOST_MEMBERS = 100_000
+_MOST_MEMBERS, _MOST_OPEN = 100_000, 8
 _HIDDEN = re.compile(r"(\.|~\$).*|.*\.(md|crc|md5|sha256)", re.I)
 _ABOUT_THE_DATA = re.compile(r"(_[^.]*|readme|licen[cs]e|copying|dataset_infos?)(\.(txt|json|html?))?", re.I)
 _SPLITS = [re.compile(rf"(?<![a-z])({names})(?![a-z])", re.I) for names in ("train", "dev|val|valid|validation|test")]
@@ -36,12 +36,12 @@ def shards_of(path: Path) -> list[Path]:
     return sorted(shards, key=lambda each: _natural_order(str(each))) or [path]
 
 
-def unpacked_files(path: Path, members: str | None, most_ratio: float | None, stack: ExitStack) -> list[File]:
-    """With each archive's members in its place. They can be read until `stack` closes."""
+def unpacked_files(path: Path, members: str | None, most_ratio: float | None, archives: "OpenArchives") -> list[File]:
+    """With each archive's members in its place. They can be read until `archives` is closed."""
     shards = shards_of(path)
     if not shards[0].is_file():  # a pipe, which can be read only once, or nothing
         return [File.of(shards[0], most_ratio)]
-    files = [leaf for shard in shards for leaf in _leaves(File.of(shard, most_ratio), stack, 0)]
+    files = [leaf for shard in shards for leaf in _leaves(File.of(shard, most_ratio), archives, 0)]
     chosen = [file for file in files if not members or _matches(file.name, members)]
     if not chosen:
         wanted = f"that `members: {members}` matches" if members else "of text"
@@ -80,7 +80,7 @@ def packed_format(file: File) -> str | None:
         return "xlsx" if "xl/workbook.xml" in _zip_of(stream, file).namelist() else "zip"
 
 
-def _leaves(file: File, stack: ExitStack, depth: int) -> Iterator[File]:
+def _leaves(file: File, archives: "OpenArchives", depth: int) -> Iterator[File]:
     kind = packed_format(file)
     if kind not in ("zip", "tar"):
         yield file
@@ -92,45 +92,46 @@ def _leaves(file: File, stack: ExitStack, depth: int) -> Iterator[File]:
     with open_seekable(file) as (stream, packed_size):
         entries = _zip_entries(stream, file) if kind == "zip" else _tar_entries(stream, file)
     file.require_unpacks_within(sum(size for _, size, _ in entries), packed_size)
-    archive = _OpenArchive(file, kind, stack)
     # What is left of the limit after this archive's own share, since limits multiply when they nest.
     ratio = file.most_ratio / max(1.0, sum(size for _, size, _ in entries) / max(1, packed_size))
     for name, _, entry in sorted(entries, key=lambda each: _natural_order(each[0])):
         if _is_data(name):
-            member = File(f"{file}/{name}", name, functools.partial(archive.open, entry), max(1.0, ratio))
-            yield from _leaves(member, stack, depth + 1)
+            member = File(
+                f"{file}/{name}", name, functools.partial(archives.open_member, file, kind, entry), max(1.0, ratio)
+            )
+            yield from _leaves(member, archives, depth + 1)
 
 
-class _OpenArchive:
-    """Opened when a member is first read. Only the last few stay open, since a corpus may have thousands."""
+class OpenArchives:
+    """Those whose members are being read. Only the last few stay open, since a corpus may have thousands."""
 
-    _MOST_OPEN = 8
+    def __init__(self) -> None:
+        self._open: dict[File, tuple[Any, ExitStack]] = {}
 
-    def __init__(self, file: File, kind: str, stack: ExitStack) -> None:
-        self._file, self._kind = file, kind
-        self._reader: Any = None
-        self._held = stack.enter_context(ExitStack())
-        self._open_ones: list[_OpenArchive] = vars(stack).setdefault("open_archives", [])
+    def close(self) -> None:
+        for _, held in self._open.values():
+            held.close()
+        self._open.clear()
 
-    def open(self, entry: Any) -> Any:
-        if self._reader is None:
-            stream, _ = self._held.enter_context(open_seekable(self._file))
-            self._reader = _zip_of(stream, self._file) if self._kind == "zip" else tarfile.TarFile(fileobj=stream)
-        else:
-            self._open_ones.remove(self)
-        self._open_ones.append(self)
-        if len(self._open_ones) > self._MOST_OPEN:
-            oldest = self._open_ones.pop(0)
-            oldest._reader = None
-            oldest._held.close()
-        if self._kind == "tar":
-            return nullcontext(self._reader.extractfile(entry))
+    def _reader(self, file: File, kind: str) -> Any:
+        if file not in self._open:
+            with ExitStack() as held:
+                stream, _ = held.enter_context(open_seekable(file))
+                reader = _zip_of(stream, file) if kind == "zip" else tarfile.TarFile(fileobj=stream)
+                self._open[file] = reader, held.pop_all()
+        self._open[file] = self._open.pop(file)  # the newest comes last
+        if len(self._open) > _MOST_OPEN:
+            self._open.pop(next(iter(self._open)))[1].close()
+        return self._open[file][0]
+
+    def open_member(self, file: File, kind: str, entry: Any) -> Any:
+        reader = self._reader(file, kind)
+        if kind == "tar":
+            return nullcontext(reader.extractfile(entry))
         try:
-            return self._reader.open(entry)
+            return reader.open(entry)
         except (RuntimeError, NotImplementedError, ValueError) as error:  # a password, or a rare compression
-            raise InputError(
-                f"{self._file}/{entry.filename} cannot be unpacked ({error!s:.200}). Unpack it."
-            ) from error
+            raise InputError(f"{file}/{entry.filename} cannot be unpacked ({error!s:.200}). Unpack it.") from error
 
 
 def _zip_of(stream: IO[bytes], file: File) -> zipfile.ZipFile:
