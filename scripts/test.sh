@@ -11,7 +11,7 @@ other_lane() {
   { ruff check . && ruff format --check . && mypy && lint-imports --no-logo; } || failed=1
   tier "Without a framework" --fast "$@" || failed=1
   tier "JAX engine" --backend jax -m engine "$@" || failed=1
-  tier "On one engine" -m "framework and not engine" "$@" || failed=1
+  tier "On one engine" -m "(framework or waits) and not engine" "$@" || failed=1
   return "$failed"
 }
 

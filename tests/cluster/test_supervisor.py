@@ -4,6 +4,7 @@ import pytest
 
 from tests.namespace import private_network
 
+pytestmark = pytest.mark.waits
 WORKER = """
 import ctypes, os, signal, sys
 from tfmp.cluster import joining

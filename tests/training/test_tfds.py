@@ -21,6 +21,12 @@ SMALL = (
 )
 
 
+@pytest.fixture(autouse=True)
+def downloading_nothing(monkeypatch):
+    """A fixture that TFDS does not find would otherwise be fetched for real."""
+    monkeypatch.setattr("tfmp.data.identity.download_tfds", lambda corpus, _: pytest.fail(f"{corpus} is not stored"))
+
+
 @pytest.fixture(scope="module")
 def big(tmp_path_factory):
     """Arguments for the shipped preset, shrunk and pointed at the fixture."""
@@ -96,7 +102,6 @@ def test_a_set_whose_examples_vary_in_their_languages_is_read(cli, big, tmp_path
     examples = [{"en": "one", "de": "eins", "fr": "un"}, {"en": "two", "fr": "deux"}]
     datasets.dataset_builders.store_as_tfds_dataset(
         name="ted_multi_translate",
-        config="plain_text",
         version="1.1.0",
         features=datasets.features.FeaturesDict(
             {"translations": datasets.features.TranslationVariableLanguages(["en", "de", "fr"])}
