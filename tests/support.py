@@ -18,6 +18,11 @@ TINY = FIXTURES / "tiny.yml"
 VOCABULARY = Vocabulary(101, 101, start_id=1)
 NO_DROPOUT = ("model.dropout=0", "model.attention_dropout=0", "model.ffn_dropout=0")
 LSTM = ("model.type=lstm", "model.ffn_size=null", "model.ffn_dropout=null")
+T5 = (
+    *("model.norm_type=rms", "model.positions=relative", "model.relative_buckets=8", "model.relative_max_distance=12"),
+    *("model.bias=false", "model.head_size=6", "model.scale_attention=false", "model.scale_embeddings=false"),
+)
+FLAN_T5 = (*T5, "model.gated_ffn=true", "model.activation=gelu_tanh", "model.tie_embeddings=inputs")
 UNOPTIMIZED = "--xla_backend_optimization_level=0"  # tiny models spend their time compiling, and this saves a third
 _TAKE_BACKEND = ("train", "check", "benchmark", "translate", "score", "evaluate", "export")
 

@@ -10,10 +10,20 @@ pytest.importorskip("triton")
 
 from tests.kernels import triton_interpreter
 from tests.steps import VOCABULARY, first_gradient, make_step, relative_error, run_step, some_rows, stage
-from tests.support import tiny_config
+from tests.support import T5, tiny_config
 from tfmp.checks import kernel_cases
 from tfmp.kernels.fused import FusedKernels
-from tfmp.kernels.interface import NORM_POWER, DenseWeights, Dropout, NormWeights, OutputWeights, Ranges, Visibility
+from tfmp.kernels.interface import (
+    NORM_POWER,
+    Activation,
+    DenseWeights,
+    Dropout,
+    NormWeights,
+    OutputWeights,
+    Ranges,
+    Scoring,
+    Visibility,
+)
 from tfmp.kernels.reference.kernels import ReferenceKernels
 from tfmp.precisions import PRECISIONS
 from tfmp.training.step.program import TrainingProgram
@@ -71,7 +81,9 @@ def test_attention(engine, width, kind, dropout, operation):
     def function(kernels, x, memory, kernel, bias, last):
         parts = [(x, slice(0, 32)), (memory, slice(32, 96))] if kind == "cross" else [(x + memory, slice(0, 96))]
         inputs = [(source, DenseWeights("", kernel[:, part] / 6, bias[part])) for source, part in parts]
-        return kernels.attention(inputs, DenseWeights("", last, None), 2, visibility, dropout)
+        return kernels.attention(
+            inputs, DenseWeights("", last, None), Scoring(2, 0.25 if dropout else 0.4), visibility, dropout
+        )
 
     assert_matches_reference(
         engine, function, *normal((2, width, 32), (2, width, 32), (32, 96), 96, (32, 32)), kernels=fused(operation)
@@ -96,7 +108,7 @@ def test_first_norm(engine):
 def test_feed_forward(engine, activation, size):
     def function(kernels, x, inner, bias, outer):
         layers = DenseWeights("", inner, bias), DenseWeights("", outer, None)
-        return kernels.feed_forward(x, *layers, activation, DROPOUT)
+        return kernels.feed_forward(x, *layers, Activation(activation), DROPOUT)
 
     assert_matches_reference(
         engine,
@@ -122,7 +134,9 @@ def test_fp8_feed_forward_scales_each_tensor_and_measures_its_range(engine):
     ranges = np.array([4e4, 4e-5, 30, 4, 4, 1], np.float32)
 
     def function(kernels, x, inner, bias, outer):
-        return kernels.feed_forward(x, DenseWeights("a", inner, bias), DenseWeights("b", outer, None), "relu", DROPOUT)
+        return kernels.feed_forward(
+            x, DenseWeights("a", inner, bias), DenseWeights("b", outer, None), Activation("relu"), DROPOUT
+        )
 
     *ours, measured = values_and_gradients(
         engine, lambda *x: function(fused().in_fp8(Ranges(x[-1], ["a", "b"])), *x[:-1]), (*inputs, ranges)
@@ -171,10 +185,33 @@ def test_fused_and_reference_operations_mix_and_are_recomputed(engine, reference
     assert relative_error(first_gradient(step, some_rows(), micro_batches=2)[1], reference[1]) < 1e-4
 
 
-def test_an_activation_with_no_fused_kernel_is_never_run_as_another():
-    layer = DenseWeights("", None, None)
-    with pytest.raises(NotImplementedError, match="gelu"):
-        fused().feed_forward(np.ones((1, 1, 8), np.float32), layer, layer, "gelu", None)
+def test_an_option_with_no_fused_kernel_is_never_run_as_another():
+    layer, x = DenseWeights("", None, None), np.ones((1, 1, 8), np.float32)
+    for activation, name in (
+        (Activation("gelu"), "gelu"),
+        (Activation("swish"), "swish"),
+        (Activation("relu", True), "gated relu"),
+    ):
+        with pytest.raises(NotImplementedError, match=name):
+            fused().feed_forward(x, layer, layer, activation, None)
+    with pytest.raises(NotImplementedError, match="position bias"):
+        fused().attention([(x, layer)], layer, Scoring(1, 1.0, x), None, None)
+
+
+def test_a_t5_step_with_every_fused_kernel_that_fits(engine):
+    wanted = first_gradient(make_step(engine, *T5), some_rows())[1]
+    step = fused_step(engine, "fp32", *T5, "train.recompute=true", operations=("norm", "activation", "loss"))
+    assert relative_error(first_gradient(step, some_rows())[1], wanted) < 1e-4
+
+
+def test_fused_attention_without_biases(engine):
+    segments = np.ones((2, 16), np.int32)
+
+    def function(kernels, x, kernel, last):
+        layers = [(x, DenseWeights("", kernel / 9, None))], DenseWeights("", last, None)
+        return kernels.attention(*layers, Scoring(2, 1.0), Visibility(segments, segments), DROPOUT)
+
+    assert_matches_reference(engine, function, *normal((2, 16, 24), (24, 96), (32, 24)))
 
 
 @pytest.mark.parametrize(

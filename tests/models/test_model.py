@@ -5,11 +5,11 @@ import pytest
 from keras import ops
 
 from tests.steps import VOCABULARY, WIDTH, sentences
-from tests.support import LSTM, tiny_config
+from tests.support import FLAN_T5, LSTM, tiny_config
 from tfmp.data.rows import Plane, rows_from_pairs
+from tfmp.kernels.sinusoids import position_table
 from tfmp.models.context import Pass
 from tfmp.models.initial_weights import initial_weights
-from tfmp.models.layers import position_table
 from tfmp.models.model import build_model
 
 pytestmark = pytest.mark.engine
@@ -17,6 +17,7 @@ VARIANTS = {
     "pre-norm, tied": (),
     "post-norm, untied": ("model.norm=post", "model.tie_embeddings=none", "model.output_bias=true"),
     "lstm": LSTM,
+    "flan-t5": FLAN_T5,
 }
 SOURCES, TARGETS = sentences([5, 7, 3]), sentences([6, 4, 6], seed=1)
 

@@ -25,7 +25,7 @@ from tfmp.checks.probes import PROBES_MEMORY, Probes, run_probes
 from tfmp.checks.verdict import Check, CheckReport
 from tfmp.config import Config
 from tfmp.engines import Runtime, choosing
-from tfmp.errors import HardwareError, OutOfMemoryError
+from tfmp.errors import DivergedError, HardwareError, OutOfMemoryError
 from tfmp.hardware import cards
 from tfmp.hardware.cards import Survey
 from tfmp.hardware.peaks import accelerated_precisions
@@ -111,6 +111,25 @@ def _range_checks(workload: Workload, processes: SideBySide) -> CheckReport:
         return judge_ranges(ranges_of_workload(workload, precisions, processes), workload.runtime.precision)
     except OutOfMemoryError:
         return CheckReport([Check(RANGE_CHECK, "skipped", "the model does not fit in fp32, to be compared with")])
+
+
+def require_fp16_range(workload: Workload, processes: SideBySide) -> None:
+    """For weights that were trained in a wider format, as T5's were, and may not fit this one at any loss scale."""
+    log.info("Checking that the parent's values fit fp16 (--nocheck skips this)")
+    try:
+        ranges = ranges_of_workload(workload, ["fp32", "fp16"], processes)
+    except OutOfMemoryError:
+        log.warning("The model does not fit in fp32, so whether its values fit fp16 was not checked.")
+        return
+    verdict = next((check for check in judge_ranges(ranges, "fp16").checks if check.name == RANGE_CHECK), None)
+    if verdict and verdict.status == "fail":
+        origin = workload.config.train.init_from or workload.config.model_dir
+        raise DivergedError(
+            f"{origin} cannot be trained in fp16: {verdict.detail}. "
+            "Use --precision bf16, or fp32 on a card without it. --nocheck tries fp16 all the same."
+        )
+    if verdict and verdict.status == "warn":
+        log.warning(f"{RANGE_CHECK}: {verdict.detail.splitlines()[0]}. {verdict.remedy}")
 
 
 def quick_checks(runtime: Runtime, processes: SideBySide) -> list[Check]:

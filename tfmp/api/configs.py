@@ -23,6 +23,6 @@ def read_config(
     config = load_config([Path(part) if isinstance(part, os.PathLike) else part for part in parts], overrides, flags)
     if config.train.init_from is None:
         return config
-    from tfmp.training.inputs import with_inherited_settings
+    from tfmp.training.parent import with_inherited_settings
 
     return with_inherited_settings(config)

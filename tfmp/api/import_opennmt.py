@@ -4,13 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tfmp.checkpoints.manifest import Manifest, Progress, architecture_of
-from tfmp.checkpoints.run_directory import RunDirectory
-from tfmp.checkpoints.store import write_checkpoint
+from tfmp.api.new_run import require_free, write_imported_run
 from tfmp.config import Config
 from tfmp.data.tokenizer import Tokenizers
-from tfmp.errors import InputError
-from tfmp.files import atomic_directory
 from tfmp.importers.opennmt.architecture import settle_architecture
 from tfmp.importers.opennmt.catalog import Keys, find_model_type
 from tfmp.importers.opennmt.data_keys import carry_data
@@ -54,9 +50,8 @@ class Imported:
 
 def import_opennmt(request: Request) -> Imported:
     """Writes all of the run directory or nothing, and only reads the original."""
-    model_type, folder = find_model_type(request.model_type), request.output_dir.resolve()
-    if folder == Path.cwd() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
-        raise InputError(f"{request.output_dir} is in use. Give --output_dir a new or empty folder.")
+    model_type = find_model_type(request.model_type)
+    require_free(request.output_dir)
     theirs = TheirConfig(request.configs)
     model_dir = theirs.path("model_dir")
     prefix = _choose_checkpoint(request, model_dir)
@@ -70,18 +65,10 @@ def import_opennmt(request: Request) -> Imported:
 
     tokenizers = carry_tokenizers(theirs, model_dir)
     config = _carry_config(theirs, model, tokenizers, model_dir)
-    with atomic_directory(folder) as partial:
-        run = RunDirectory(partial)
-        run.write_setup(config, tokenizers)
-        if checkpoint:
-            manifest = Manifest(
-                architecture=architecture_of(config.model),
-                tokenizer=tokenizers.digest,
-                progress=Progress(step=checkpoint.step),
-            )
-            weights = converted_weights(checkpoint, config.model, tokenizers.vocabulary)
-            write_checkpoint(run.step_folder(checkpoint.step), manifest, {"weights": weights})
-            _note_what_restarts(theirs, checkpoint)
+    weights = converted_weights(checkpoint, config.model, tokenizers.vocabulary) if checkpoint else None
+    write_imported_run(request.output_dir, config, tokenizers, weights, checkpoint.step if checkpoint else 0)
+    if checkpoint:
+        _note_what_restarts(theirs, checkpoint)
     return Imported(config, checkpoint, theirs.left_behind, theirs.changed)
 
 

@@ -100,8 +100,7 @@ class PairFiles:
         overrides = [f"data.eval.{setting}" for setting in self.settings]
         corpora = []
         for keys in files or [{"path": self.source and str(self.source)}]:
-            corpus = load_config([{"data": shared | {"eval": keys}}], overrides).data.eval
-            assert corpus is not None
+            (corpus,) = load_config([{"data": shared | {"eval": keys}}], overrides).data.eval_sets
             if corpus.tfds:
                 ensure_present(corpus, data)
             corpora.append(corpus)

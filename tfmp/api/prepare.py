@@ -14,25 +14,20 @@ from tfmp.data.readers import read_pairs
 from tfmp.data.readers.doubts import collecting_doubts
 from tfmp.errors import InputError
 from tfmp.logs import log
-from tfmp.training.inputs import (
-    TrainingData,
-    choose_tokenizers,
-    prepare_training_data,
-    read_eval_pairs,
-    require_training_data,
-)
+from tfmp.training.inputs import TrainingData, prepare_training_data, read_eval_sets, require_training_data
+from tfmp.training.tokenizer_choice import choose_tokenizers
 
 
 def prepare(config: Config, rejects: Path | None = None) -> dict[str, Any]:
     """Downloads, tokenises and caches the corpus, and returns the report on it."""
     require_training_data(config)
-    for corpus in (*config.data.train, config.data.eval):
-        if rejects and corpus and is_file_of(corpus, rejects):
+    for corpus in (*config.data.train, *config.data.eval_sets):
+        if rejects and is_file_of(corpus, rejects):
             raise InputError(f"--rejects {rejects} is a file of {corpus}, and would overwrite it. Choose another.")
-    eval_pairs = read_eval_pairs(config) if config.data.eval else None
+    eval_sets = read_eval_sets(config) if config.data.eval else []
     tokenizers = choose_tokenizers(config)
     log.info(f"Tokenizer: {tokenizers.describe()}")
-    data = prepare_training_data(config, tokenizers, eval_pairs)
+    data = prepare_training_data(config, tokenizers, eval_sets)
     if rejects:
         with opened_output(rejects) as write, collecting_doubts():
             lines = (json.dumps(entry, ensure_ascii=False) + "\n" for entry in _rejected(config, data))

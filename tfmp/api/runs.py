@@ -9,6 +9,7 @@ from tfmp.checkpoints.trained import open_trained
 from tfmp.engines import Runtime, open_engine
 from tfmp.engines.opening import choose_backend
 from tfmp.errors import InputError
+from tfmp.export.folder import export as write_folder
 from tfmp.files import write_atomically
 from tfmp.logs import log
 
@@ -29,12 +30,11 @@ def export(
     quantization: str,
     backend: str | None,
 ) -> None:
-    if output_format == "keras" and quantization != "float32":
+    if output_format != "ctranslate2" and quantization != "float32":
         raise InputError("--quantization applies to --format ctranslate2 only. Leave it out.")
     trained = open_trained(model_dir, checkpoint, raw_weights)
-    open_engine(Runtime(choose_backend(backend)))
-    from tfmp.export.folder import export as write_folder
-
+    if output_format == "keras":
+        open_engine(Runtime(choose_backend(backend)))
     write_folder(trained, output_format, output_dir, quantization)
     log.info(f"Exported {trained.description}")
 

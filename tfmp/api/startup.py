@@ -37,7 +37,7 @@ class Startup:
     def __init__(self, config: Config, runtime: Runtime, processes: SideBySide, team: Team, checks: bool) -> None:
         self._runtime, self._processes, self._team = runtime, processes, team
         choose_kernels(config, runtime, processes.survey)  # refuses settings that cannot work, before any waiting
-        self._report = None
+        self._checks, self._report = checks, None
         if checks and runtime.device == "gpu":
             log.info("Checking the GPU (--nocheck skips this)")
             self._report = in_background(lambda: CheckReport(checking.quick_checks(runtime, processes)))
@@ -49,6 +49,8 @@ class Startup:
         runtime, processes, team = self._runtime, self._processes, self._team
         workload = Workload.of(plan.config, runtime, plan.tokenizers.vocabulary, plan.cache_folder, team.size)
         with self._blaming_a_failed_check():
+            if self._checks and runtime.precision == "fp16" and plan.stored and plan.manifest.progress.step == 0:
+                checking.require_fp16_range(workload, processes)
             baseline = self._start_baseline(workload) if wants_baseline else None
             with suppress(Exception):  # a framework that does not load is explained where it is opened
                 load_framework(runtime.backend)

@@ -25,6 +25,7 @@ def step_fingerprint(workload: Workload, survey: Survey) -> str:
             "model": config.model.model_dump(),
             "update": [bool(optimizer.ema_decay), bool(optimizer.clip_norm), bool(optimizer.weight_decay)],
             "loss": [config.train.label_smoothing, workload.kernels.fused, config.train.recompute],
+            "frozen": config.train.freeze,
             "sum": config.train.reduce_in_16_bits,
             "step": [workload.vocabulary, workload.shape.__dict__, runtime],
             "hardware": hardware,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tfmp.benchmarks.subject import Step
+from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.config import Config
 from tfmp.data.dataset import Dataset
 from tfmp.data.identity import is_present
@@ -15,8 +16,10 @@ from tfmp.data.tokenizer import Tokenizers, Vocabulary, given_tokenizer_paths, r
 from tfmp.engines import Runtime
 from tfmp.engines.base import Engine
 from tfmp.precisions import PRECISIONS
-from tfmp.training.inputs import choose_tokenizers, prepare_training_data
+from tfmp.training.inputs import prepare_training_data
+from tfmp.training.parent import parent_run
 from tfmp.training.step.kernel_choice import KernelChoice
+from tfmp.training.tokenizer_choice import choose_tokenizers
 
 _LARGEST_ON_CPU = 4096  # a host that runs out of memory kills the process, so it is not probed for its limit
 
@@ -92,10 +95,12 @@ def workload_without_downloads(config: Config, runtime: Runtime) -> tuple[Worklo
     data = config.data
     if data.train and all(is_present(corpus, data) for corpus in data.train):
         tokenizers = choose_tokenizers(config)
-        folder = prepare_training_data(config, tokenizers, None).cache_folder
+        folder = prepare_training_data(config, tokenizers).cache_folder
         return Workload.of(config, runtime, tokenizers.vocabulary, folder), "the config's corpus"
     vocabulary = Vocabulary(data.vocab_size, data.vocab_size, start_id=1)
     if given := given_tokenizer_paths(data):
         vocabulary = Tokenizers(read_tokenizer_files(given), data.source_end_token).vocabulary
+    elif config.train.init_from:
+        vocabulary = RunDirectory(parent_run(config.train.init_from)).read_tokenizers(data.source_end_token).vocabulary
     reason = "the config's corpus is not on this machine" if data.train else "the config names no corpus"
     return Workload.of(config, runtime, vocabulary, None), f"generated sentences of news length, since {reason}"

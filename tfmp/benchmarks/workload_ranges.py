@@ -12,7 +12,7 @@ from tfmp.engines.facts import ValueRanges
 from tfmp.processes.background import in_background
 from tfmp.processes.side_by_side import SideBySide
 from tfmp.processes.turns import Seat
-from tfmp.training.inputs import weights_to_start_from
+from tfmp.training.parent import weights_to_start_from
 
 _TOKENS = 2048  # a side; the gradient is still weighted as one whole update's
 
@@ -40,7 +40,7 @@ def _measure(workload: Workload, share: float, precisions: Sequence[str], seat: 
         batch = next(RowStream(workload.dataset(), config.seed, Cursor()).batches(workload.shape))
         models = {precision: build_model(config.model, workload.vocabulary, precision) for precision in precisions}
         shapes = models[precisions[0]].weight_shapes()
-        weights = weights_to_start_from(config, shapes) or initial_weights(shapes, config.seed)
+        weights = weights_to_start_from(config, workload.vocabulary, shapes) or initial_weights(shapes, config.seed)
         scale = None if isinstance(config.optimizer.loss_scale, str) else config.optimizer.loss_scale
         rows, token_weight = batch.rows[0, 0], share / batch.target_tokens
         return {

@@ -20,6 +20,7 @@ class Selection(BaseModel):
     score_to_beat: float | None = None
     evaluations_without_gain: int = 0
     is_outdated: bool = False  # training has gone on without evaluation
+    at_start: dict[str, dict[str, float]] = {}  # each set's scores at step 0, by the digest of its text
 
 
 class Progress(BaseModel):

@@ -41,5 +41,11 @@ def append_event(path: Path, event: Mapping[str, Any]) -> None:
 
 
 def _line(event: Mapping[str, Any]) -> str:
-    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in event.items()}
-    return json.dumps(finite) + "\n"
+    return json.dumps(_finite(event)) + "\n"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

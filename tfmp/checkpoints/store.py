@@ -36,16 +36,20 @@ class Checkpoint:
         return self.state["weights" if raw or "ema" not in self.state else "ema"]
 
 
+def write_arrays(arrays: Arrays, path: Path, metadata: dict[str, str] | None = None) -> None:
+    try:
+        save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, path, metadata)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+
+
 def write_checkpoint(folder: Path, manifest: Manifest, state: Mapping[str, Arrays]) -> None:
     with atomic_directory(folder) as partial:
         files = {}
         for group, arrays in state.items():
             path = partial / f"{group}.safetensors"
-            try:
-                save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, path)
-            except SafetensorError as error:
-                raise OSError(str(error)) from error
-            path.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
+            write_arrays(arrays, path)
             files[group] = file_sha256(path)
         content = manifest.model_copy(update={"files": files}).model_dump(mode="json")
         (partial / MANIFEST_NAME).write_text(json.dumps(content | {"digest": digest_of(content)}, indent=1))

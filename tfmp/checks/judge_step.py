@@ -113,12 +113,10 @@ def judge_eligible(
 def _alignment_changes(config: Config, unit: int) -> Iterator[str]:
     model = config.model
     sizes = (
-        (
-            "model.hidden_size",
-            model.hidden_size,
-            unit * model.heads,
-            f" ({unit} for each of {model.heads} heads)",
-        ),
+        ("model.hidden_size", model.hidden_size, unit, "")
+        if model.head_size
+        else ("model.hidden_size", model.hidden_size, unit * model.heads, f" ({unit} for each of {model.heads} heads)"),
+        ("model.head_size", model.head_size or unit, unit, ""),
         ("model.ffn_size", model.ffn_size, unit, ""),
         ("data.max_length", config.data.max_length, unit, ""),
     )

@@ -9,15 +9,25 @@ import numpy as np
 from keras import ops
 
 from tfmp.config import Config
+from tfmp.data.tokenizer import padded_vocabulary
 from tfmp.engines.base import Engine, Tensor
 from tfmp.engines.runtime import ENGINE_NAMES
 from tfmp.errors import OutOfMemoryError
 from tfmp.kernels.bridges import PTX_CALL
 from tfmp.kernels.fused import FusedKernels
-from tfmp.kernels.interface import DenseWeights, Dropout, Kernels, NormWeights, OutputWeights, Ranges, Visibility
+from tfmp.kernels.interface import (
+    Activation,
+    DenseWeights,
+    Dropout,
+    Kernels,
+    NormWeights,
+    OutputWeights,
+    Ranges,
+    Scoring,
+    Visibility,
+)
 from tfmp.kernels.reference.kernels import ReferenceKernels
 from tfmp.kernels.tensors import to_float32
-from tfmp.models.layers import padded_vocabulary
 from tfmp.training.step.kernel_choice import FP8_CASTS, install_remedy
 
 # Relative errors. Rounding alone stays under half of these, and one wrong row or mask is far over them.
@@ -100,7 +110,8 @@ class Cases:
 
     def _attention(self) -> Case:
         """Causal self-attention, whose result is then the query of cross-attention."""
-        hidden, heads, width = self._model.hidden_size, self._model.heads, self._width
+        model, hidden, width = self._model, self._model.attention_size, self._width
+        scoring = Scoring(model.heads, model.attention_scale)
         segments = np.stack([np.arange(width) // (3 + 20 * row) + 1 for row in range(_ROWS)]).astype(np.int32)
 
         def function(kernels: Kernels, x: Tensor, memory: Tensor, kernel: Tensor, bias: Tensor, last: Tensor) -> Tensor:
@@ -110,13 +121,15 @@ class Cases:
                 DenseWeights("", kernel[:, part], bias[part])
                 for part in (slice(None), slice(hidden), slice(hidden, None))
             )
-            x = kernels.attention([(x, whole)], output, heads, Visibility(ids, ids, causal=True), dropout)
+            x = kernels.attention([(x, whole)], output, scoring, Visibility(ids, ids, causal=True), dropout)
             return to_float32(
-                kernels.attention([(x, query), (memory, key_value)], output, heads, Visibility(ids, ids), dropout)
+                kernels.attention([(x, query), (memory, key_value)], output, scoring, Visibility(ids, ids), dropout)
             )
 
         shape, scale = (_ROWS, width, hidden), hidden**-0.5
-        weights = (self._normal(hidden, 3 * hidden, scale=scale), self._normal(3 * hidden, scale=0.1))
+        # Unscaled scores of inputs this large would be so sharp that rounding swamps the comparison.
+        softening = 1.0 if model.scale_attention else model.head_width**-0.25
+        weights = (self._normal(hidden, 3 * hidden, scale=scale * softening), self._normal(3 * hidden, scale=0.1))
         return Case(
             function,
             (self._normal(*shape), self._normal(*shape), *weights, self._normal(hidden, hidden, scale=scale)),
@@ -127,12 +140,14 @@ class Cases:
         hidden, width = self._model.hidden_size, self._width
         rows = max(1, _NORM_ELEMENTS // (width * hidden))
 
-        def function(kernels: Kernels, x: Tensor, branch: Tensor, bias: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
+        def function(
+            kernels: Kernels, x: Tensor, branch: Tensor, bias: Tensor, gamma: Tensor, beta: Tensor | None = None
+        ) -> Tensor:
             norm, dropout = NormWeights(gamma, beta, self._model.norm_epsilon), self._dropout(self._model.dropout, rows)
             return to_float32(ops.stack(kernels.add_norm(self._narrow(x), self._narrow(branch), bias, dropout, norm)))
 
-        shape = (rows, width, hidden)
-        return Case(function, [self._normal(*size) for size in (shape, shape, *[(hidden,)] * 3)], (2, *shape))
+        shape, vectors = (rows, width, hidden), 2 + (self._model.norm_type == "layer")
+        return Case(function, [self._normal(*size) for size in (shape, shape, *[(hidden,)] * vectors)], (2, *shape))
 
     def _feed_forward(self, in_fp8: bool) -> Case:
         """The first layer's sums are exact and never zero, or rounding would flip some ReLUs and swamp the error."""
@@ -147,7 +162,7 @@ class Cases:
                 kernels = kernels.in_fp8(Ranges(ops.convert_to_tensor(ranges), ["inner", "outer"]))
             layers = DenseWeights("inner", inner, bias), DenseWeights("outer", outer, None)
             dropout = self._dropout(model.ffn_dropout, _ROWS)
-            return to_float32(kernels.feed_forward(self._narrow(x), *layers, model.activation, dropout))
+            return to_float32(kernels.feed_forward(self._narrow(x), *layers, Activation(model.activation), dropout))
 
         return Case(function, (x, inner, bias, outer), shape)
 

@@ -30,6 +30,7 @@ COMMANDS = (
     "average",
     "export",
     "report",
+    "import_hf",
     "import_opennmt",
 )
 

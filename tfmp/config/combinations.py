@@ -12,7 +12,12 @@ from tfmp.config.formats import is_archive, is_glob, refusal_of_format
 from tfmp.config.schema import Config, Corpus, DataConfig, ModelConfig, TrainConfig
 from tfmp.config.yaml_tree import KeyPath
 
-IGNORED_MODEL_KEYS = {"lstm": ("ffn_size", "ffn_dropout", "norm", "activation", "positions")}
+IGNORED_MODEL_KEYS = {
+    "lstm": (
+        *("ffn_size", "ffn_dropout", "norm", "activation", "gated_ffn"),
+        *("positions", "relative_buckets", "relative_max_distance"),
+    )
+}
 _RESERVED_PIECES = re.compile("<(/?s|unk|pad|0x[0-9A-F]{2})>")
 
 
@@ -30,6 +35,11 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
     yield from _model_conflicts(config.model)
     yield from _data_conflicts(config.data)
     yield from _train_conflicts(config.train, config.data.max_length)
+    if config.data.extend_vocabulary and not config.train.init_from:
+        yield (
+            ("data", "extend_vocabulary"),
+            "`data.extend_vocabulary` extends the tokenizer of `train.init_from`. Set that too, or remove it.",
+        )
     if config.optimizer.decay == "cosine" and config.optimizer.warmup_steps >= config.train.max_steps:
         yield (
             ("optimizer", "warmup_steps"),
@@ -44,7 +54,13 @@ def _model_conflicts(model: ModelConfig) -> Iterator[Problem]:
     for key in IGNORED_MODEL_KEYS.get(model.type, ()):
         if key in model.model_fields_set:
             yield ("model", key), f"`model.{key}` has no effect on {model.type}. Remove it, or set it null."
-    if model.hidden_size % model.heads:
+    if model.positions == "relative" and model.relative_max_distance <= model.relative_buckets // 2:
+        yield (
+            ("model", "relative_max_distance"),
+            f"`model.relative_max_distance` must be over half of `model.relative_buckets` ({model.relative_buckets}). "
+            "Change either.",
+        )
+    if model.head_size is None and model.hidden_size % model.heads:
         yield (
             ("model", "heads" if "heads" in model.model_fields_set else "hidden_size"),
             f"`model.heads` ({model.heads}) must divide `model.hidden_size` ({model.hidden_size}). Change either.",
@@ -56,10 +72,9 @@ def _model_conflicts(model: ModelConfig) -> Iterator[Problem]:
 def _data_conflicts(data: DataConfig) -> Iterator[Problem]:
     for index, corpus in enumerate(data.train):
         yield from _corpus_conflicts(corpus, ("data", "train", index), data)
-    if data.eval:
-        yield from _corpus_conflicts(data.eval, ("data", "eval"), data)
-        if data.eval.weight:
-            yield ("data", "eval", "weight"), "a weight has no effect on evaluation. Remove it."
+        if corpus.name is not None:
+            yield ("data", "train", index, "name"), "only the sets of `data.eval` have a `name`. Remove it."
+    yield from _eval_conflicts(data)
     if len({corpus.weight is None for corpus in data.train}) > 1:
         yield ("data", "train"), "only some corpora in `data.train` have a weight. Give one to all or none."
     if data.temperature and any(corpus.weight for corpus in data.train):
@@ -87,11 +102,34 @@ def _data_conflicts(data: DataConfig) -> Iterator[Problem]:
         given = [key for key in (f"source_{kind}", f"target_{kind}") if getattr(data, key)]
         if len(given) == 1:
             yield ("data", given[0]), f"`data.{given[0]}` needs the same key for the other side. Set both."
+    if data.token_table and (
+        data.source_vocabulary or not (data.sentencepiece_model or data.source_sentencepiece_model)
+    ):
+        yield (
+            ("data", "token_table"),
+            "`data.token_table` goes with a SentencePiece model, and with no vocabulary. To train a model that "
+            "`tfmp import_hf` wrote, remove these keys and set `train.init_from`.",
+        )
     if data.sentencepiece_model and data.source_sentencepiece_model:
         yield (
             ("data", "sentencepiece_model"),
             "`data.sentencepiece_model` serves both sides. Remove it, or remove the models for each side.",
         )
+
+
+def _eval_conflicts(data: DataConfig) -> Iterator[Problem]:
+    names = [corpus.name for corpus in data.eval_sets]
+    for index, corpus in enumerate(data.eval_sets):
+        path: KeyPath = ("data", "eval") if corpus is data.eval else ("data", "eval", index)
+        yield from _corpus_conflicts(corpus, path, data)
+        if corpus.weight:
+            yield (*path, "weight"), "a weight has no effect on evaluation. Remove it."
+        if corpus.name is None and len(names) > 1:
+            yield path, "each of several evaluation sets needs a name for the log. Add one, as in `name: news`."
+        elif corpus.name is not None and not re.fullmatch(r"\w[\w .+-]{0,39}", corpus.name):
+            yield (*path, "name"), f"{corpus.name!r:.60} cannot name a set. Use up to 40 letters, digits and dashes."
+        elif corpus.name in names[:index]:
+            yield (*path, "name"), f"two evaluation sets are named {corpus.name!r}. Rename one."
 
 
 def _corpus_conflicts(corpus: Corpus, path: KeyPath, data: DataConfig) -> Iterator[Problem]:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from tfmp.config.schema import Config, Section
+from tfmp.config.schema import ONE_CORPUS, SEVERAL_CORPORA, Config, Section
 from tfmp.config.yaml_tree import KeyPath
 
 Problem = tuple[KeyPath, str]
@@ -31,11 +31,9 @@ def dotted(path: KeyPath) -> str:
 
 def section_of(annotation: Any) -> type[Section] | None:
     """The section that a field holds, alone, optionally or as a list."""
-    for candidate in (annotation, *typing.get_args(annotation)):
-        if typing.get_origin(candidate) is None and isinstance(candidate, type):  # noqa: SIM102
-            if issubclass(candidate, Section):
-                return candidate
-    return None
+    if typing.get_origin(annotation) is None:
+        return annotation if isinstance(annotation, type) and issubclass(annotation, Section) else None
+    return next(filter(None, map(section_of, typing.get_args(annotation))), None)
 
 
 def field_at(path: KeyPath) -> FieldInfo | None:
@@ -53,7 +51,7 @@ def explain_errors(error: ValidationError) -> list[Problem]:
     expectations: dict[KeyPath, list[str]] = {}
     given: dict[KeyPath, Any] = {}
     for detail in error.errors():
-        path: KeyPath = detail["loc"]
+        path: KeyPath = tuple(part for part in detail["loc"] if part not in (ONE_CORPUS, SEVERAL_CORPORA))
         if detail["type"] == "extra_forbidden":
             problems.append((path, f"unknown key `{dotted(path)}`. {_suggest(path)}"))
             continue

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
 
 from tfmp.config.formats import format_of
 
@@ -54,6 +54,12 @@ Format = Annotated[
 Column = Annotated[int | str | None, BeforeValidator(_allow_position)]
 
 DEFAULT_UNPACK_RATIO = 200
+ONE_CORPUS, SEVERAL_CORPORA = "<one>", "<several>"  # the arms of `data.eval`, which no message should name
+
+
+def begins_with(name: str, prefix: str) -> bool:
+    """A layer's number counts whole, so `encoder.1` does not begin `encoder.10`."""
+    return name.startswith(prefix) and not (prefix[-1:].isdecimal() and name[len(prefix) :][:1].isdecimal())
 
 
 def _key(default: Any, meaning: str) -> Any:
@@ -65,6 +71,7 @@ class Section(BaseModel):
 
 
 class Corpus(Section):
+    name: str | None = _key(None, "What the log and the report call this set. For `data.eval` only.")
     source: Path | None = _key(None, "A text or SGML file, or a glob of them, one sentence a line. Goes with `target`.")
     target: Path | None = _key(None, "The translations of `source`, line for line.")
     path: Path | None = _key(None, "A file with both sides, or a glob, a folder or an archive of such files.")
@@ -107,6 +114,12 @@ class Corpus(Section):
         return f"{name} (reversed)" if self.reverse else name
 
 
+Corpora = Annotated[
+    Annotated[Corpus | None, Tag(ONE_CORPUS)] | Annotated[tuple[Corpus, ...], Tag(SEVERAL_CORPORA)],
+    Discriminator(lambda value: SEVERAL_CORPORA if isinstance(value, list | tuple) else ONE_CORPUS),
+]
+
+
 class Filters(Section):
     duplicates: bool = _key(False, "Drop a pair that has come before, in any corpus with the same prefix.")
     copies: bool = _key(False, "Drop a pair whose target is the same text as its source.")
@@ -120,7 +133,10 @@ class DataConfig(Section):
     source_language: str | None = _key(None, "A language code. Picks the side in files that name theirs.")
     target_language: str | None = _key(None, "Likewise, and picks BLEU's tokeniser.")
     train: Annotated[tuple[Corpus, ...], BeforeValidator(_allow_single)] = _key((), "A list of corpora.")
-    eval: Corpus | None = _key(None, "The corpus for `--with_eval`.")
+    eval: Corpora = _key(
+        None,
+        "The corpus for `--with_eval`, or a list of them, each with a `name`. The first picks the best checkpoint.",
+    )
     tfds_dir: Path | None = _key(None, "Where TFDS keeps its data; TFDS's own default if unset.")
     vocab_size: Size = _key(32768, "Pieces in the SentencePiece model that is trained when none is given.")
     sentencepiece_type: Literal["bpe", "unigram"] = _key("bpe", "The kind of model to train.")
@@ -138,6 +154,10 @@ class DataConfig(Section):
         None, "A token a line, giving the ids. Without a SentencePiece model, text is split on spaces."
     )
     target_vocabulary: Path | None = _key(None, "Likewise for the target.")
+    token_table: Path | None = _key(None, "The ids of an imported model's tokens, as `tfmp import_hf` writes them.")
+    extend_vocabulary: bool = _key(
+        False, "With `train.init_from`, add the characters and special tokens that the parent's tokenizer lacks."
+    )
     source_end_token: bool = _key(True, "Whether the source ends with the end token.")
     max_length: Length = _key(128, "Tokens a side, end token included, and the width of a packed row.")
     max_source_length: Length | None = _key(None, "A lower limit for the source. If unset, it is `max_length`.")
@@ -148,6 +168,10 @@ class DataConfig(Section):
         None, "Weight each corpus by its number of pairs to the power 1 / this. At 1 that is its size; more evens them."
     )
     allow_change: bool = _key(False, "Let a run resume on changed data, from the start of the new data.")
+
+    @property
+    def eval_sets(self) -> tuple[Corpus, ...]:
+        return (self.eval,) if isinstance(self.eval, Corpus) else self.eval or ()
 
     @property
     def length_limits(self) -> tuple[int, int]:
@@ -161,19 +185,57 @@ class ModelConfig(Section):
     hidden_size: Length = _key(512, "The width of embeddings and layers.")
     ffn_size: Size = _key(2048, "The inner width of the feed-forward blocks. Transformer only.")
     heads: Count = _key(8, "Attention heads.")
+    head_size: Few | None = _key(None, "The width of each head. If unset, it is `hidden_size` divided by `heads`.")
     norm: Literal["pre", "post"] = _key("pre", "Normalise before or after each block. Transformer only.")
+    norm_type: Literal["layer", "rms"] = _key("layer", "`rms` is T5's norm, which subtracts no mean and adds no bias.")
     norm_epsilon: Positive = _key(1e-5, "Added to the variance in layer normalisation.")
-    activation: Literal["relu", "gelu"] = _key("relu", "In the feed-forward blocks. Transformer only.")
-    positions: Literal["concatenated", "interleaved"] = _key(
-        "concatenated", "Sines then cosines from position 1, or alternating from 0. Transformer only."
+    activation: Literal["relu", "gelu", "gelu_tanh", "swish"] = _key(
+        "relu", "In the feed-forward blocks. `gelu_tanh` is GELU's approximation by tanh. Transformer only."
     )
-    tie_embeddings: Annotated[Literal["all", "target", "none"], BeforeValidator(_allow_switch)] = _key(
-        "all", "One table for source, target and output; one for target and output; or three."
+    gated_ffn: bool = _key(False, "Multiply the activation by a second projection, as Flan-T5 does. Transformer only.")
+    positions: Literal["concatenated", "interleaved", "marian", "relative"] = _key(
+        "concatenated",
+        "`concatenated` adds sines and then cosines from position 1, `interleaved` alternates them from 0, and "
+        "`marian` is OPUS-MT's table. `relative` is T5's learnt bias on attention scores. Transformer only.",
+    )
+    relative_buckets: Annotated[int, Field(ge=4, le=4096)] = _key(
+        32, "With `positions: relative`, the number of groups of distances that each get a bias."
+    )
+    relative_max_distance: Length = _key(128, "With `positions: relative`, all longer distances share one bias.")
+    bias: bool = _key(True, "Whether the dense layers have biases.")
+    scale_attention: bool = _key(True, "Divide attention scores by the square root of the head's width.")
+    scale_embeddings: bool = _key(True, "Multiply embeddings by the square root of `hidden_size`.")
+    scale_output: bool = _key(False, "Divide the decoder's output by the square root of `hidden_size`, as T5 does.")
+    tie_embeddings: Annotated[Literal["all", "target", "inputs", "none"], BeforeValidator(_allow_switch)] = _key(
+        "all",
+        "`all` has one table for the source, the target and the output. `target` shares the target's with the output, "
+        "`inputs` shares the source's with the target, and `none` has three.",
     )
     output_bias: bool = _key(False, "Add a bias to the logits.")
     dropout: Share = _key(0.1, "On embeddings and on each block's output.")
     attention_dropout: Share = _key(0.1, "On attention weights.")
     ffn_dropout: Share = _key(0.1, "Inside the feed-forward blocks. Transformer only.")
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.hidden_size // self.heads
+
+    @property
+    def attention_size(self) -> int:
+        """The width of all heads together."""
+        return self.heads * self.head_width
+
+    @property
+    def attention_scale(self) -> float:
+        return self.head_width**-0.5 if self.scale_attention else 1.0
+
+    @property
+    def has_source_table(self) -> bool:
+        return self.tie_embeddings in ("target", "none")
+
+    @property
+    def has_output_table(self) -> bool:
+        return self.tie_embeddings in ("inputs", "none")
 
 
 class OptimizerConfig(Section):
@@ -214,6 +276,9 @@ class TrainConfig(Section):
     keep_checkpoints: Count = _key(8, "Scheduled checkpoints to keep, besides the best and the newest two.")
     average_last: CountOrZero = _key(0, "Average this many checkpoints when training ends; 0 is off.")
     init_from: Path | None = _key(None, "A run directory or checkpoint to take weights and tokenizer from.")
+    freeze: tuple[str, ...] = _key(
+        (), "A list of prefixes of weights' names, such as `encoder` or `decoder.0`. Those weights are not trained."
+    )
     kernels: Literal["auto", "fused", "reference"] = _key("auto", "`auto` takes the fused kernels where they apply.")
     recompute: bool = _key(False, "Save memory by running each block again for its gradient.")
     monitor_gpus: bool = _key(True, "Sample NVML in the background.")
@@ -223,6 +288,9 @@ class TrainConfig(Section):
     worker_timeout: Annotated[int, Field(ge=3, le=86_400)] = _key(
         60, "With `--distributed`, the seconds of silence after which a worker counts as lost."
     )
+
+    def freezes(self, name: str) -> bool:
+        return any(begins_with(name, prefix) for prefix in self.freeze)
 
 
 class DecodingConfig(Section):

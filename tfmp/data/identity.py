@@ -53,7 +53,8 @@ def ensure_present(corpus: Corpus, data: DataConfig) -> None:
 
 def corpus_digest(corpus: Corpus, data: DataConfig) -> str:
     """Covers the bytes and how they are read, and not where the files lie."""
-    reading = corpus.model_dump(exclude={"source", "target", "path", "weight", "max_unpack_ratio"}, exclude_none=True)
+    unread = {"name", "source", "target", "path", "weight", "max_unpack_ratio"}
+    reading = corpus.model_dump(exclude=unread, exclude_none=True)
     if corpus.path:
         reading["read_as"] = corpus.file_format
     for key in ("source", "target", "path"):  # the names of a folder's files say how each is read

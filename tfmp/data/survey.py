@@ -12,6 +12,7 @@ from tfmp.config import DataConfig
 from tfmp.data.alignment import Misalignment, find_misalignment
 from tfmp.data.dataset import Dataset, seeded
 from tfmp.data.filters import would_drop
+from tfmp.data.held_out import HeldOut, held_out_texts
 from tfmp.data.packing import pack
 from tfmp.data.readers.sides import Sides
 from tfmp.data.readers.two_files import doubts_about_names
@@ -20,20 +21,18 @@ from tfmp.data.tokenizer import Tokenizers
 from tfmp.files import cache_root, digest_of, write_atomically
 from tfmp.logs import log
 
-_FORMAT = 2
+_FORMAT = 3
 _PACKED_SAMPLE = 32_768
 _MANY_DROPPED, _MANY_UNKNOWN, _MANY_BYTES = 0.05, 0.01, 0.1
 
-Pairs = Sequence[tuple[str, str]]
-
 
 def survey_corpus(
-    dataset: Dataset, tokenizers: Tokenizers, eval_pairs: Pairs | None, data: DataConfig
+    dataset: Dataset, tokenizers: Tokenizers, eval_sets: Sequence[HeldOut], data: DataConfig
 ) -> dict[str, Any]:
     """Logs every warning, and returns the report."""
-    parts, corpora = dataset.corpus.parts, [*data.train, data.eval]
+    parts, corpora = dataset.corpus.parts, [*data.train, *(each.corpus for each in eval_sets)]
     pieces = max(1, sum(part.pieces for part in parts))
-    measured = _remembered_measurements(dataset, tokenizers, eval_pairs, data)
+    measured = _remembered_measurements(dataset, tokenizers, eval_sets, data)
     report = {
         "pairs_read": dataset.pairs_read,
         "pairs_kept": dataset.pairs_kept,
@@ -44,8 +43,9 @@ def survey_corpus(
         "altered_targets": sum(part.altered_targets for part in parts),
         "source_vocab_size": len(tokenizers.source),
         "target_vocab_size": len(tokenizers.target),
-        "eval_pairs": len(eval_pairs) if eval_pairs else None,
+        "eval_pairs": sum(len(each.pairs) for each in eval_sets) or None,
         **measured,
+        "eval_in_train": sum(measured["eval_in_train"]) if eval_sets else None,
         "misaligned": [
             {"corpus": str(corpus), **found}
             for corpus, found in zip(corpora, measured["misaligned"], strict=False)
@@ -54,17 +54,17 @@ def survey_corpus(
     }
     for warning in _warnings(report, dataset, data):
         log.warning(warning)
+    for held_out, seen in zip(eval_sets, measured["eval_in_train"], strict=True):
+        if seen:
+            log.warning(
+                f"{seen:,} of the {len(held_out.pairs):,} source sentences of {held_out.corpus} also occur "
+                "in training, which flatters its scores. Set `data.filters.eval_overlap` to drop them."
+            )
     return report
 
 
-def held_out_texts(eval_pairs: Pairs | None, data: DataConfig) -> list[str]:
-    """Both sides of the evaluation set, without its prefix."""
-    prefix = (data.eval and data.eval.source_prefix) or ""
-    return [text for source, target in eval_pairs or () for text in (source.removeprefix(prefix), target)]
-
-
 def _warnings(report: dict[str, Any], dataset: Dataset, data: DataConfig) -> Iterator[str]:
-    for corpus in (*data.train, *([data.eval] if data.eval else [])):
+    for corpus in (*data.train, *data.eval_sets):
         if corpus.source and corpus.target:
             yield from doubts_about_names(corpus.source, corpus.target, Sides.of(corpus, data))
     for corpus, part in zip(data.train, dataset.corpus.parts, strict=True):
@@ -99,48 +99,46 @@ def _warnings(report: dict[str, Any], dataset: Dataset, data: DataConfig) -> Ite
             f"The sides of {found['corpus']} look misaligned: {Misalignment(found['pair'], found['shift'])}. "
             "Compare them there, and look for a missing, extra or split line, or a wrong file or column."
         )
-    if report["eval_in_train"]:
-        yield (
-            f"{report['eval_in_train']:,} of the {report['eval_pairs']:,} source sentences of {data.eval} also occur "
-            "in training, which flatters its scores. Set `data.filters.eval_overlap` to drop them."
-        )
 
 
 def _remembered_measurements(
-    dataset: Dataset, tokenizers: Tokenizers, eval_pairs: Pairs | None, data: DataConfig
+    dataset: Dataset, tokenizers: Tokenizers, eval_sets: Sequence[HeldOut], data: DataConfig
 ) -> dict[str, Any]:
     """They take seconds on a large corpus, which a restart should not pay again."""
     prefixes = [part.prefix for part in dataset.corpus.parts]
-    key = digest_of([_FORMAT, dataset.digest, tokenizers.digest, eval_pairs, data.filters, prefixes])
+    held_out = [each.pairs for each in eval_sets]
+    key = digest_of([_FORMAT, dataset.digest, tokenizers.digest, held_out, data.filters, prefixes])
     path = cache_root() / "surveys" / f"{key}.json"
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(path.read_text())
         if stored["digest"] == digest_of(stored["measured"]):
             return dict(stored["measured"])
-    measured = _measure(dataset, tokenizers, eval_pairs, data)
+    measured = _measure(dataset, tokenizers, eval_sets, data)
     write_atomically(path, json.dumps({"digest": digest_of(measured), "measured": measured}))
     return measured
 
 
-def _measure(dataset: Dataset, tokenizers: Tokenizers, eval_pairs: Pairs | None, data: DataConfig) -> dict[str, Any]:
+def _measure(
+    dataset: Dataset, tokenizers: Tokenizers, eval_sets: Sequence[HeldOut], data: DataConfig
+) -> dict[str, Any]:
     corpus = dataset.corpus
     source, target = corpus.source.lengths[dataset.kept], corpus.target.lengths[dataset.kept]
     sample = seeded(0).permutation(len(source))[:_PACKED_SAMPLE]
     rows = pack(source[sample], target[sample], dataset.max_length, seeded(0)).rows
     found = [find_misalignment(corpus.source.lengths[span], corpus.target.lengths[span]) for span in corpus.spans()]
-    overlap = None
-    if eval_pairs:
+    overlaps = []
+    for eval_pairs in (each.pairs for each in eval_sets):
         encoded = tokenizers.source.encode([text for text, _ in eval_pairs])
         references = tokenizers.target.encode([text for _, text in eval_pairs])
         found.append(find_misalignment(*(Sentences.from_lists(side).lengths for side in (encoded, references))))
-        overlap = _count_seen([tokenizers.finish_source(ids) for ids in encoded if ids], dataset)
+        overlaps.append(_count_seen([tokenizers.finish_source(ids) for ids in encoded if ids], dataset))
     return {
         "source_lengths": _lengths(source),
         "target_lengths": _lengths(target),
         "packing_fill": float(source[sample].sum() + target[sample].sum()) / (2 * rows * dataset.max_length),
-        "eval_in_train": overlap,
-        "would_drop": would_drop(corpus, data.length_limits, data.filters, held_out_texts(eval_pairs, data)),
-        "misaligned": [each and asdict(each) for each in found],  # one entry a corpus, and last the evaluation set
+        "eval_in_train": overlaps,
+        "would_drop": would_drop(corpus, data.length_limits, data.filters, held_out_texts(eval_sets)),
+        "misaligned": [each and asdict(each) for each in found],  # one entry a corpus, and last the evaluation sets
     }
 
 

@@ -10,6 +10,7 @@ import sentencepiece
 
 from tfmp.config import DataConfig
 from tfmp.data.readers.opening import unreadable
+from tfmp.data.token_table import TABLE_FILE, TokenTable, load_tables
 from tfmp.data.word_list import load_words, without_counts
 from tfmp.errors import InputError
 from tfmp.files import digest_of, write_atomically
@@ -22,8 +23,11 @@ FILE_NAMES = {
     "target_sentencepiece_model": "target.sentencepiece.model",
     "source_vocabulary": "source.vocab",
     "target_vocabulary": "target.vocab",
+    "token_table": TABLE_FILE,
 }
-_SPACE_MARK = "\u2581"  # SentencePiece's sign for a space
+SPACE_MARK = "\u2581"  # SentencePiece's sign for a space
+_VOCABULARY_MULTIPLE = 64
+_BYTES = [f"<0x{value:02X}>" for value in range(256)]
 _CHANGED_BY_NFKC = "10\u2076 \ufb01\uff0c\u00a0"
 
 
@@ -36,42 +40,56 @@ class Vocabulary:
     start_id: int
 
 
+def padded_vocabulary(size: int) -> int:
+    """The rows of an embedding table, which suit tensor cores."""
+    return -(-size // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
+
+
 class Tokenizer:
-    """One side. Ids come from the word list if there is one, and else from the SentencePiece model.
+    """One side. Ids come from the word list or the table if there is one, and else from the SentencePiece model.
 
     With `escapes`, text that looks like one of the tokenizer's own signs is never taken for it.
     """
 
-    def __init__(self, model: bytes | None, vocabulary: bytes | None, escapes: bool = True) -> None:
-        self._splitter = _load_model(model, SHARED_MODEL) if model else None
-        self._ids: dict[str, int] | None = None
+    def __init__(self, model: bytes | None, vocabulary: bytes | TokenTable | None, escapes: bool = True) -> None:
+        self.model = model
+        self.table = vocabulary if isinstance(vocabulary, TokenTable) else None
+        self.ids: dict[str, int] | None = None  # of the tokens that text can give, unless they are SentencePiece's own
         self.byte_ids: list[int] = []  # by the byte's value; none without byte fallback
+        self.banned_ids: list[int] = []
+        self._splitter = splitter = load_piece_model(model, SHARED_MODEL) if model else None
+        self._tags = None
+        has_bytes = splitter is not None and splitter.is_byte(splitter.piece_to_id(_BYTES[0]))
         if vocabulary is None:
-            assert self._splitter is not None
-            self.tokens: list[str] = self._splitter.id_to_piece(list(range(self._splitter.vocab_size())))
-            self.unknown_id, self.end_id = self._splitter.unk_id(), self._splitter.eos_id()
-            self.start_id = self._splitter.bos_id() if self._splitter.bos_id() >= 0 else self.end_id
-            if self._splitter.is_byte(self._splitter.piece_to_id("<0x00>")):
-                self.byte_ids = self._splitter.piece_to_id([f"<0x{value:02X}>" for value in range(256)])
+            assert splitter is not None
+            self.tokens: list[str] = splitter.id_to_piece(list(range(splitter.vocab_size())))
+            self.unknown_id, self.end_id = splitter.unk_id(), splitter.eos_id()
+            self.start_id = splitter.bos_id() if splitter.bos_id() >= 0 else self.end_id
+            self.byte_ids = splitter.piece_to_id(_BYTES) if has_bytes else []
         else:
-            self.tokens = load_words(vocabulary, "the vocabulary")
-            self.tokens += [token for token in ("<s>", "</s>", "<unk>") if token not in self.tokens]
-            self._ids = {token: index for index, token in enumerate(self.tokens)}
-            self.start_id, self.end_id, self.unknown_id = (self._ids[t] for t in ("<s>", "</s>", "<unk>"))
-            if escapes:
-                del self._ids["<s>"], self._ids["</s>"]
-        self._escapes_space_marks = escapes and bool(self.byte_ids) and self.byte_ids[0] in self._split(["a\0b"])[0]
+            table = vocabulary if isinstance(vocabulary, TokenTable) else _table_of_words(vocabulary)
+            self.tokens = list(table.tokens)
+            self.ids = {token: index for index, token in enumerate(self.tokens)}
+            self.start_id, self.end_id, self.unknown_id = (self.ids[t] for t in (table.start, table.end, table.unknown))
+            self.banned_ids = [self.ids[token] for token in table.banned]
+            if self.table and has_bytes and self.ids.keys() >= set(_BYTES):
+                self.byte_ids = [self.ids[piece] for piece in _BYTES]
+            if table.tags:
+                self._tags = re.compile(f"({'|'.join(map(re.escape, sorted(table.tags, key=len, reverse=True)))})")
+            for sign in {table.start, table.end} - set(table.tags) if escapes else ():
+                del self.ids[sign]
+        self.escapes_space_marks = escapes and bool(self.byte_ids) and self.byte_ids[0] in self._split(["a\0b"])[0]
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     @property
     def normalizes(self) -> bool:
-        kept = _CHANGED_BY_NFKC.replace(" ", _SPACE_MARK)
+        kept = _CHANGED_BY_NFKC.replace(" ", SPACE_MARK)
         return self._splitter is not None and kept not in self._splitter.normalize(_CHANGED_BY_NFKC)
 
     def keeps_whole(self, token: str) -> bool:
-        return any(self.tokens[index].lstrip(_SPACE_MARK) == token for index in self.encode([token])[0])
+        return any(self.tokens[index].lstrip(SPACE_MARK) == token for index in self.encode([token])[0])
 
     def describe(self) -> str:
         if self._splitter is None:
@@ -83,9 +101,9 @@ class Tokenizer:
         """Ids without start or end tokens; none for a blank line."""
         texts = [line if line.strip() else "" for line in lines]
         encoded = self._split(texts)
-        if self._escapes_space_marks:
+        if self.escapes_space_marks:
             return [
-                self._with_space_marks(text) if _SPACE_MARK in text else ids
+                self._with_space_marks(text) if SPACE_MARK in text else ids
                 for text, ids in zip(texts, encoded, strict=True)
             ]
         return encoded
@@ -103,28 +121,54 @@ class Tokenizer:
     def decode_all(self, sentences: list[list[int]]) -> list[str]:
         if self._splitter is None:
             return [" ".join(self.tokens[index] for index in ids) for ids in sentences]
-        if self._ids is None:
+        if self.ids is None:
             texts = iter(self._splitter.decode(written) if (written := [ids for ids in sentences if ids]) else ())
             return [next(texts) if ids else "" for ids in sentences]
-        return [self._splitter.decode_pieces([self.tokens[index] for index in ids]) if ids else "" for ids in sentences]
+        joined = [
+            self._splitter.decode_pieces([self.tokens[index] for index in ids]) if ids else "" for ids in sentences
+        ]
+        if self.table is None or self.byte_ids:
+            return joined
+        # A table may hold the other side's pieces, which this side's SentencePiece model leaves as they are.
+        return [text.replace(SPACE_MARK, " ").strip(" ") for text in joined]
+
+    def normalize(self, texts: list[str]) -> list[str]:
+        """As SentencePiece sees them."""
+        return texts if self._splitter is None else self._splitter.normalize(texts)
+
+    def pieces(self, texts: list[str]) -> list[list[str]]:
+        """Whether or not they have ids."""
+        if self._splitter is None:
+            return [[word for word in text.replace("\t", " ").split(" ") if word] for text in texts]
+        split = self._splitter.encode(texts, out_type=str)
+        for row, text in enumerate(texts):
+            if self._tags and len(parts := self._tags.split(text)) > 1:
+                between = self._splitter.encode(parts[::2], out_type=str)
+                split[row] = [
+                    piece for pieces, tag in zip(between, [*parts[1::2], ""], strict=True) for piece in (*pieces, tag)
+                ][:-1]
+        return split
 
     def _split(self, texts: list[str]) -> list[list[int]]:
-        if self._splitter is None:
-            split = [[word for word in text.replace("\t", " ").split(" ") if word] for text in texts]
-        else:
-            split = self._splitter.encode(texts, out_type=int if self._ids is None else str)
-        if self._ids is None:
-            return split  # type: ignore[return-value]
-        return [[self._ids.get(token, self.unknown_id) for token in tokens] for tokens in split]
+        if self.ids is None:
+            assert self._splitter is not None
+            return self._splitter.encode(texts)
+        return [[self.ids.get(piece, self.unknown_id) for piece in pieces] for pieces in self.pieces(texts)]
 
     def _with_space_marks(self, text: str) -> list[int]:
         """SentencePiece would read the mark as a space. NUL, which no piece has in it, holds its place."""
-        originals = iter(re.findall(f"[\0{_SPACE_MARK}]", text))
+        originals = iter(re.findall(f"[\0{SPACE_MARK}]", text))
         ids = []
-        for index in self._split([text.replace(_SPACE_MARK, "\0")])[0]:
+        for index in self._split([text.replace(SPACE_MARK, "\0")])[0]:
             is_nul = index == self.byte_ids[0]
             ids += [self.byte_ids[value] for value in next(originals).encode()] if is_nul else [index]
         return ids
+
+
+def _table_of_words(content: bytes) -> TokenTable:
+    words = load_words(content, "the vocabulary")
+    signs = [token for token in ("<s>", "</s>", "<unk>") if token not in words]
+    return TokenTable(tokens=(*words, *signs), start="<s>", end="</s>", unknown="<unk>")
 
 
 class Tokenizers:
@@ -133,9 +177,10 @@ class Tokenizers:
     def __init__(self, files: Mapping[str, bytes], source_end_token: bool, escapes: bool = True) -> None:
         self.files = dict(files)
         self.source_end_token = source_end_token
+        tables = load_tables(files[TABLE_FILE]) if TABLE_FILE in files else (None, None)
         sides = [
-            (files.get(f"{side}.{SHARED_MODEL}") or files.get(SHARED_MODEL), files.get(f"{side}.vocab"))
-            for side in ("source", "target")
+            (files.get(f"{side}.{SHARED_MODEL}") or files.get(SHARED_MODEL), table or files.get(f"{side}.vocab"))
+            for side, table in zip(("source", "target"), tables, strict=True)
         ]
         self.source = Tokenizer(*sides[0], escapes)
         self.target = self.source if sides[0] == sides[1] else Tokenizer(*sides[1], escapes)
@@ -185,12 +230,14 @@ def read_tokenizer_files(paths: Mapping[str, Path], as_stored: bool = False) -> 
         if name.endswith(".vocab"):
             files[name] = files[name] if as_stored else without_counts(files[name], str(path))
             load_words(files[name], str(path))
-        elif _load_model(files[name], str(path)).eos_id() < 0 and "target.vocab" not in paths:
+        elif name == TABLE_FILE:
+            load_tables(files[name], str(path))
+        elif load_piece_model(files[name], str(path)).eos_id() < 0 and not {"target.vocab", TABLE_FILE} & set(paths):
             raise InputError(f"{path} has no end-of-sentence piece. Train it again with eos_id set.")
     return files
 
 
-def _load_model(content: bytes, name: str) -> sentencepiece.SentencePieceProcessor:
+def load_piece_model(content: bytes, name: str) -> sentencepiece.SentencePieceProcessor:
     processor = sentencepiece.SentencePieceProcessor()
     try:
         processor.load_from_serialized_proto(content)

@@ -1,7 +1,7 @@
 """Loss, perplexity, BLEU and chrF of one set of pairs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tfmp.config import DecodingConfig
@@ -46,8 +46,12 @@ class EvaluationSet:
         return results | self._text_metrics.measure(best, references, *self._more_references)
 
 
-def describe_evaluation(results: dict[str, Any]) -> str:
-    text = f"loss {results['loss']:.4f} | perplexity {results['perplexity']:.2f}"
+def describe_evaluation(results: dict[str, Any], before: Mapping[str, float]) -> str:
+    def score(key: str, digits: int) -> str:
+        change = f" ({results[key] - before[key]:+.{digits}f})" if key in before else ""
+        return f"{results[key]:.{digits}f}{change}"
+
+    text = f"loss {score('loss', 4)} | perplexity {results['perplexity']:.2f}"
     if results["bleu"] is not None:
-        text += f" | BLEU {results['bleu']:.2f} | chrF {results['chrf']:.2f}"
+        text += f" | BLEU {score('bleu', 2)} | chrF {score('chrf', 2)}"
     return text

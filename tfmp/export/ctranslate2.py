@@ -7,9 +7,10 @@ import numpy as np
 
 from tfmp.checkpoints.trained import Trained
 from tfmp.errors import InputError
-from tfmp.models.layers import position_table
+from tfmp.kernels.sinusoids import position_table
 
 _STORED_POSITIONS = 2048
+_BANNING_BIAS = -1e4  # CTranslate2's format has no list of banned tokens. This fits float16.
 
 
 def export_ctranslate2(trained: Trained, folder: Path, quantization: str = "float32") -> None:
@@ -21,11 +22,15 @@ def export_ctranslate2(trained: Trained, folder: Path, quantization: str = "floa
     except ImportError as error:
         raise InputError("Exporting needs CTranslate2. Install it with `pip install ctranslate2`.") from error
 
+    activations = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "swish": "SWISH"}
     spec = specs.TransformerSpec.from_config(
         (model.encoder_layers, model.decoder_layers),
         model.heads,
         pre_norm=model.norm == "pre",
-        activation={"relu": specs.Activation.RELU, "gelu": specs.Activation.GELU}[model.activation],
+        activation=specs.Activation[activations[model.activation]],
+        ffn_glu=model.gated_ffn,
+        rms_norm=model.norm_type == "rms",
+        relative_attention_bias=model.positions == "relative",
     )
     _copy_weights(spec, trained)
     source, target = tokenizers.source, tokenizers.target
@@ -53,29 +58,51 @@ def _copy_weights(spec: Any, trained: Trained) -> None:
     model, weights, vocabulary = trained.config.model, trained.weights, trained.tokenizers.vocabulary
 
     def norm(into: Any, name: str) -> None:
-        into.gamma, into.beta = weights[f"{name}.norm.gamma"], weights[f"{name}.norm.beta"]
+        into.gamma = weights[f"{name}.norm.gamma"]
+        if model.norm_type == "layer":
+            into.beta = weights[f"{name}.norm.beta"]
 
-    def block(into: Any, linears: list[Any], name: str, parts: tuple[str, ...]) -> None:
+    def dense(name: str, *linears: Any) -> None:
+        """Several of theirs share one of ours evenly."""
+        for linear, kernel in zip(linears, np.split(weights[f"{name}.kernel"].T, len(linears)), strict=True):
+            linear.weight = np.ascontiguousarray(kernel)
+        if model.bias:
+            for linear, bias in zip(linears, np.split(weights[f"{name}.bias"], len(linears)), strict=True):
+                linear.bias = bias
+
+    def attention(into: Any, name: str, parts: tuple[str, ...]) -> None:
         norm(into.layer_norm, name)
-        for linear, part in zip(linears, (*parts, "output"), strict=True):
-            linear.weight = np.ascontiguousarray(weights[f"{name}.{part}.kernel"].T)
-            linear.bias = weights[f"{name}.{part}.bias"]
+        if not model.scale_attention or model.attention_size != model.hidden_size:
+            into.queries_scale = model.attention_scale
+        for linear, part in zip(into.linear, (*parts, "output"), strict=True):
+            dense(f"{name}.{part}", linear)
 
     for side, stack in (("encoder", spec.encoder), ("decoder", spec.decoder)):
+        stack.scale_embeddings = model.scale_embeddings
         if model.norm == "pre":
             norm(stack.layer_norm, side)
-        if model.positions != "concatenated":  # which is the table that CTranslate2 makes itself
+        if model.positions not in ("concatenated", "relative"):  # the first is the table that CTranslate2 makes itself
             stack.position_encodings.encodings = position_table(_STORED_POSITIONS, model.hidden_size, model.positions)
         for index, layer in enumerate(stack.layer):
             name = f"{side}.{index}"
-            block(layer.self_attention, layer.self_attention.linear, f"{name}.self_attention", ("qkv",))
-            block(layer.ffn, [layer.ffn.linear_0, layer.ffn.linear_1], f"{name}.ffn", ("inner",))
+            attention(layer.self_attention, f"{name}.self_attention", ("qkv",))
+            if model.positions == "relative":
+                layer.self_attention.relative_attention_bias = weights[f"{side}.position_bias.table"]
+                layer.self_attention.relative_attention_max_distance = np.int32(model.relative_max_distance)
             if side == "decoder":
-                block(layer.attention, layer.attention.linear, f"{name}.cross_attention", ("query", "key_value"))
+                attention(layer.attention, f"{name}.cross_attention", ("query", "key_value"))
+            norm(layer.ffn.layer_norm, f"{name}.ffn")
+            dense(f"{name}.ffn.inner", layer.ffn.linear_0, *([layer.ffn.linear_0_noact] if model.gated_ffn else []))
+            dense(f"{name}.ffn.output", layer.ffn.linear_1)
 
     target = weights["target_embedding.table"]
     spec.encoder.embeddings[0].weight = weights.get("source_embedding.table", target)[: vocabulary.source_size]
     spec.decoder.embeddings.weight = target[: vocabulary.target_size]
     spec.decoder.projection.weight = weights.get("output.table", target)[: vocabulary.target_size]
-    if model.output_bias:
-        spec.decoder.projection.bias = weights["output.bias"][: vocabulary.target_size]
+    if model.scale_output:
+        spec.decoder.scale_outputs = model.hidden_size**-0.5
+    banned = trained.tokenizers.target.banned_ids
+    if model.output_bias or banned:
+        bias = weights.get("output.bias", np.zeros(vocabulary.target_size, np.float32))[: vocabulary.target_size].copy()
+        bias[banned] = _BANNING_BIAS
+        spec.decoder.projection.bias = bias

@@ -5,8 +5,8 @@ from pathlib import Path
 from tfmp.checkpoints.trained import Trained
 from tfmp.errors import InputError
 from tfmp.export.ctranslate2 import export_ctranslate2
+from tfmp.export.huggingface import export_huggingface
 from tfmp.files import filling_directory
-from tfmp.models import TranslationModel
 
 KERAS_FILE = "model.keras"
 
@@ -15,6 +15,9 @@ def export(trained: Trained, output_format: str, folder: Path, quantization: str
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not an empty folder. Remove it, or choose another --output_dir.")
     with filling_directory(folder.resolve()) as partial:
+        if output_format == "huggingface":  # which has its own names for the tokenizer's files
+            export_huggingface(trained, partial)
+            return
         if output_format == "ctranslate2":
             export_ctranslate2(trained, partial, quantization)
         else:
@@ -23,6 +26,8 @@ def export(trained: Trained, output_format: str, folder: Path, quantization: str
 
 
 def _export_keras(trained: Trained, path: Path) -> None:
+    from tfmp.models import TranslationModel  # which needs an open engine
+
     vocabulary = trained.tokenizers.vocabulary
     model = TranslationModel(trained.config.model, vocabulary.source_size, vocabulary.target_size, vocabulary.start_id)
     for weight in model.weights:

@@ -11,8 +11,18 @@ from keras import ops
 
 from tfmp.kernels.bridges import bridge
 from tfmp.kernels.fused import FusedKernels
-from tfmp.kernels.interface import GRADIENT, INPUT, NORM_POWER, WEIGHT, DenseWeights, Dropout, Ranges, Tensor
-from tfmp.kernels.tensors import flatten_rows, to_float32
+from tfmp.kernels.interface import (
+    GRADIENT,
+    INPUT,
+    NORM_POWER,
+    WEIGHT,
+    Activation,
+    DenseWeights,
+    Dropout,
+    Ranges,
+    Tensor,
+)
+from tfmp.kernels.tensors import bias_or_zeros, flatten_rows, to_float32
 from tfmp.kernels.triton.launch import Launcher, noise_of
 from tfmp.kernels.triton.quantizing import Quantized, Relu, quantize
 
@@ -23,7 +33,7 @@ class Fp8Kernels(FusedKernels):
         self._ranges = ranges
 
     def dense(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
-        slot, dtype = self._ranges.slot(layer.name), x.dtype.name
+        slot, dtype, biased = self._ranges.slot(layer.name), x.dtype.name, biased and layer.bias is not None
 
         def forward(x: Tensor, kernel: Tensor, bias: Tensor | None, ranges: Tensor) -> Any:
             product, saved = self._multiply(self._quantize(x, INPUT, ranges, slot), kernel, ranges, slot, dtype)
@@ -39,11 +49,11 @@ class Fp8Kernels(FusedKernels):
         return ops.reshape(bridge.with_gradient(forward, backward)(*inputs)[0], (*x.shape[:-1], -1))
 
     def feed_forward(
-        self, x: Tensor, inner: DenseWeights, outer: DenseWeights, function: str, dropout: Dropout | None
+        self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, dropout: Dropout | None
     ) -> Tensor:
         """Two dense layers whose wide activation, and its gradient, are written in fp8 only."""
-        if not self._fuses_activation(function):
-            return super().feed_forward(x, inner, outer, function, dropout)
+        if not self._fuses_activation(activation):
+            return super().feed_forward(x, inner, outer, activation, dropout)
         (noise, row_keys), dtype = noise_of(dropout, x.shape[0]), x.dtype.name
         first, second = self._ranges.slot(inner.name), self._ranges.slot(outer.name)
 
@@ -61,7 +71,8 @@ class Fp8Kernels(FusedKernels):
             d_x, d_inner, inner_measured = _pull_back(inner_saved, d_wide, ranges, first, dtype)
             return d_x, d_inner, ops.sum(d_wide.partial_sums, axis=0), d_outer, inner_measured + outer_measured, None
 
-        inputs = (flatten_rows(x), inner.kernel, inner.bias, outer.kernel, self._ranges.values, row_keys)
+        bias = bias_or_zeros(inner.bias, inner.kernel.shape[1])
+        inputs = (flatten_rows(x), inner.kernel, bias, outer.kernel, self._ranges.values, row_keys)
         return ops.reshape(bridge.with_gradient(forward, backward)(*inputs)[0], tuple(x.shape))
 
     def _quantize(

@@ -8,6 +8,7 @@ from keras import ops
 
 from tfmp.kernels.bridges import bridge
 from tfmp.kernels.interface import (
+    Activation,
     DenseWeights,
     Dropout,
     Kernels,
@@ -15,6 +16,7 @@ from tfmp.kernels.interface import (
     OutputWeights,
     Projections,
     Ranges,
+    Scoring,
     Tensor,
     Visibility,
 )
@@ -23,8 +25,9 @@ from tfmp.kernels.reference.attention import attend, attention_mask, swap_rows_a
 from tfmp.kernels.reference.kernels import ReferenceKernels
 from tfmp.kernels.reference.loss import logits_of
 from tfmp.kernels.target import Target
-from tfmp.kernels.tensors import flatten_rows, sum_over_rows, to_float32
-from tfmp.kernels.triton import activation, add_norm, attention, loss
+from tfmp.kernels.tensors import bias_or_zeros, flatten_rows, sum_over_rows, to_float32
+from tfmp.kernels.triton import activation as relu
+from tfmp.kernels.triton import add_norm, attention, loss
 from tfmp.kernels.triton.launch import Launch, Launcher, noise_of
 from tfmp.kernels.triton.ptx import custom_call
 
@@ -35,6 +38,10 @@ def launcher_for(target: Target) -> Launcher:
         return bridge.call_ptx(config, description.inputs, outputs)[: len(description.outputs)]
 
     return launch
+
+
+def _with_constant_bias(layer: DenseWeights) -> DenseWeights:
+    return layer if layer.bias is None else replace(layer, bias=ops.stop_gradient(layer.bias))
 
 
 class FusedKernels(ReferenceKernels):
@@ -51,12 +58,14 @@ class FusedKernels(ReferenceKernels):
         return Fp8Kernels(self._launch, self._operations, ranges)
 
     def attention(
-        self, inputs: Projections, last: DenseWeights, heads: int, visibility: Visibility, dropout: Dropout | None
+        self, inputs: Projections, last: DenseWeights, scoring: Scoring, visibility: Visibility, dropout: Dropout | None
     ) -> Tensor:
         if "attention" not in self._operations:
-            return self.dense(self._reference_context(inputs, heads, visibility, dropout), last, biased=False)
+            return self.dense(self._reference_context(inputs, scoring, visibility, dropout), last, biased=False)
+        if scoring.position_bias is not None:
+            raise NotImplementedError("a position bias has no fused kernel")
         noise, row_keys = noise_of(dropout, inputs[0][0].shape[0])
-        settings, count = attention.Settings(heads, visibility.causal, noise), len(inputs)
+        settings, count = attention.Settings(scoring.heads, scoring.scale, visibility.causal, noise), len(inputs)
 
         def forward(bias: Tensor, *tensors: Tensor) -> Any:
             """`bias` is already in the projections. It is here for its gradient, which the kernel sums on its way."""
@@ -70,8 +79,8 @@ class FusedKernels(ReferenceKernels):
             return ops.sum(sums, axis=0), *gradients[:count], None, None, None
 
         (context,) = bridge.with_gradient(forward, backward)(
-            ops.concatenate([layer.bias for _, layer in inputs]),
-            *(self.dense(x, replace(layer, bias=ops.stop_gradient(layer.bias))) for x, layer in inputs),
+            ops.concatenate([bias_or_zeros(layer.bias, layer.kernel.shape[1]) for _, layer in inputs]),
+            *(self.dense(x, _with_constant_bias(layer)) for x, layer in inputs),
             visibility.query_segments,
             visibility.key_segments,
             row_keys,
@@ -79,59 +88,63 @@ class FusedKernels(ReferenceKernels):
         return self.dense(context, last, biased=False)
 
     def _reference_context(
-        self, inputs: Projections, heads: int, visibility: Visibility, dropout: Dropout | None
+        self, inputs: Projections, scoring: Scoring, visibility: Visibility, dropout: Dropout | None
     ) -> Tensor:
         """Through `dense`, so that the projections are in fp8 where the other layers are."""
         projected = swap_rows_and_slots(ops.concatenate([self.dense(x, layer) for x, layer in inputs], axis=-1))
         query, key, value = ops.split(projected, 3, axis=-1)
-        query = ops.cast(to_float32(query) * (query.shape[-1] // heads) ** -0.5, query.dtype)
-        return swap_rows_and_slots(attend(query, key, value, heads, attention_mask(visibility), dropout))
+        query = ops.cast(to_float32(query) * scoring.scale, query.dtype)
+        mask = attention_mask(visibility)
+        return swap_rows_and_slots(attend(query, key, value, scoring.heads, mask, dropout, scoring.position_bias))
 
     def first_norm(self, x: Tensor, norm: NormWeights) -> tuple[Tensor, Tensor]:
         if "norm" not in self._operations:
             return super().first_norm(x, norm)
         # Adding nothing costs less than XLA's sums for the weights' gradients.
-        return self.add_norm(x, ops.zeros(x.shape, x.dtype), ops.zeros(norm.beta.shape, "float32"), None, norm)
+        return self.add_norm(x, ops.zeros(x.shape, x.dtype), None, None, norm)
 
     def add_norm(
-        self, residual: Tensor, branch: Tensor, bias: Tensor, dropout: Dropout | None, norm: NormWeights
+        self, residual: Tensor, branch: Tensor, bias: Tensor | None, dropout: Dropout | None, norm: NormWeights
     ) -> tuple[Tensor, Tensor]:
         if "norm" not in self._operations:
             return super().add_norm(residual, branch, bias, dropout, norm)
-        (noise, row_keys), epsilon = noise_of(dropout, residual.shape[0]), norm.epsilon
+        noise, row_keys = noise_of(dropout, residual.shape[0])
+        settings = add_norm.Settings(norm.epsilon, norm.beta is not None, noise)
 
         def forward(row_keys: Tensor, *inputs: Tensor) -> Any:
-            total, normed = self._launch(add_norm.forward(inputs, row_keys, noise, epsilon))
+            total, normed = self._launch(add_norm.forward(inputs, row_keys, settings))
             return (total, normed), (total, inputs[3], row_keys)
 
         def backward(saved: Any, *upstream: Tensor) -> Any:
             total, gamma, row_keys = saved
-            *gradients, sums = self._launch(add_norm.backward(total, upstream, gamma, row_keys, noise, epsilon))
+            *gradients, sums = self._launch(add_norm.backward(total, upstream, gamma, row_keys, settings))
             return None, *gradients, *ops.unstack(ops.sum(sums, axis=0))
 
-        return bridge.with_gradient(forward, backward)(row_keys, residual, branch, bias, norm.gamma, norm.beta)
+        bias, beta = (bias_or_zeros(vector, residual.shape[-1]) for vector in (bias, norm.beta))
+        return bridge.with_gradient(forward, backward)(row_keys, residual, branch, bias, norm.gamma, beta)
 
     def feed_forward(
-        self, x: Tensor, inner: DenseWeights, outer: DenseWeights, function: str, dropout: Dropout | None
+        self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, dropout: Dropout | None
     ) -> Tensor:
-        if not self._fuses_activation(function):
-            return self.dense(activate(self.dense(x, inner), function, dropout), outer, biased=False)
+        if not self._fuses_activation(activation):
+            return self.dense(activate(self.dense(x, inner), activation, dropout), outer, biased=False)
         noise, row_keys = noise_of(dropout, x.shape[0])
 
         def forward(wide: Tensor, bias: Tensor, row_keys: Tensor) -> Any:
-            active, bits = self._launch(activation.forward(wide, bias, row_keys, noise))
+            active, bits = self._launch(relu.forward(wide, bias, row_keys, noise))
             return (active,), bits
 
         def backward(bits: Tensor, upstream: Tensor) -> Any:
-            d_wide, sums = self._launch(activation.backward(bits, upstream, noise))
+            d_wide, sums = self._launch(relu.backward(bits, upstream, noise))
             return d_wide, ops.sum(sums, axis=0), None
 
-        (active,) = bridge.with_gradient(forward, backward)(self.dense(x, inner, biased=False), inner.bias, row_keys)
+        bias = bias_or_zeros(inner.bias, inner.kernel.shape[1])
+        (active,) = bridge.with_gradient(forward, backward)(self.dense(x, inner, biased=False), bias, row_keys)
         return self.dense(active, outer, biased=False)
 
-    def _fuses_activation(self, function: str) -> bool:
-        if "activation" in self._operations and function != "relu":
-            raise NotImplementedError(f"{function} has no fused kernel")
+    def _fuses_activation(self, activation: Activation) -> bool:
+        if "activation" in self._operations and activation != Activation("relu"):
+            raise NotImplementedError(f"{'gated ' * activation.is_gated}{activation.function} has no fused kernel")
         return "activation" in self._operations
 
     def loss(

@@ -48,9 +48,24 @@ class Visibility:
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """How the overlap of a query and a key becomes their score."""
+
+    heads: int
+    scale: float
+    position_bias: Tensor | None = None  # float32 [heads, queries, keys], the same for every row
+
+
+@dataclass(frozen=True)
+class Activation:
+    function: str
+    is_gated: bool = False  # the input's first half is activated, and multiplied by its second
+
+
+@dataclass(frozen=True)
 class NormWeights:
     gamma: Tensor
-    beta: Tensor
+    beta: Tensor | None  # without it, this is the RMS norm, which subtracts no mean
     epsilon: float
 
 
@@ -58,7 +73,7 @@ class NormWeights:
 class DenseWeights:
     name: str
     kernel: Tensor
-    bias: Tensor
+    bias: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -93,13 +108,13 @@ class Kernels(ABC):
 
     @abstractmethod
     def feed_forward(
-        self, x: Tensor, inner: DenseWeights, outer: DenseWeights, function: str, dropout: Dropout | None
+        self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, dropout: Dropout | None
     ) -> Tensor:
         """Without the outer bias, which `add_norm` adds."""
 
     @abstractmethod
     def attention(
-        self, inputs: Projections, last: DenseWeights, heads: int, visibility: Visibility, dropout: Dropout | None
+        self, inputs: Projections, last: DenseWeights, scoring: Scoring, visibility: Visibility, dropout: Dropout | None
     ) -> Tensor:
         """Projects, attends and projects again, without the last bias."""
 
@@ -109,7 +124,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def add_norm(
-        self, residual: Tensor, branch: Tensor, bias: Tensor, dropout: Dropout | None, norm: NormWeights
+        self, residual: Tensor, branch: Tensor, bias: Tensor | None, dropout: Dropout | None, norm: NormWeights
     ) -> tuple[Tensor, Tensor]:
         """`residual + dropout(branch + bias)`, and that sum normalised."""
 

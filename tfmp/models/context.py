@@ -28,6 +28,7 @@ class Rows:
     positions: Tensor
     memory: Tensor | None = None
     memory_segments: Tensor | None = None
+    position_bias: Tensor | None = None  # the stack's, for its self-attention
 
 
 @dataclass(frozen=True)
@@ -42,3 +43,4 @@ class Step:
     memory_segments: Tensor
     fixed: dict[str, Tensor]
     state: dict[str, Tensor]
+    position_bias: Tensor | None = None

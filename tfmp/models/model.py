@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +11,14 @@ from keras import ops
 
 from tfmp.config import ModelConfig
 from tfmp.data.rows import Plane
-from tfmp.data.tokenizer import Vocabulary
+from tfmp.data.tokenizer import Vocabulary, padded_vocabulary
 from tfmp.kernels.interface import Kernels, OutputWeights, Tensor
 from tfmp.kernels.reference.dropout import drop
 from tfmp.kernels.reference.loss import log_probabilities
-from tfmp.kernels.tensors import to_float32
+from tfmp.kernels.tensors import shape_of, to_float32
 from tfmp.models.context import INFERENCE, Pass, Rows, Step
-from tfmp.models.layers import Embedding, padded_vocabulary, position_table
+from tfmp.models.layers import Embedding
+from tfmp.models.positions import sinusoids
 from tfmp.models.stack import Stack
 from tfmp.precisions import PRECISIONS
 
@@ -36,19 +37,19 @@ class TranslationModel(keras.Model):
         self.settings = settings
         self.source_vocab_size, self.target_vocab_size = source_vocab_size, target_vocab_size
         self.start_id = start_id
-        size, tied = settings.hidden_size, settings.tie_embeddings
-        self.target_embedding = Embedding("target_embedding", policy, target_vocab_size, size)
-        self.source_embedding = (
-            None if tied == "all" else Embedding("source_embedding", policy, source_vocab_size, size)
-        )
-        self.output_embedding = Embedding("output", policy, target_vocab_size, size) if tied == "none" else None
+        self.target_embedding = Embedding("target_embedding", policy, target_vocab_size, settings)
+        self.source_embedding = self.output_embedding = None
+        if settings.has_source_table:
+            self.source_embedding = Embedding("source_embedding", policy, source_vocab_size, settings)
+        if settings.has_output_table:
+            self.output_embedding = Embedding("output", policy, target_vocab_size, settings)
         self.output_bias = None
         if settings.output_bias:
             shape = (padded_vocabulary(target_vocab_size),)
             self.output_bias = self.add_weight(shape, "zeros", name="output.bias", autocast=False)
 
         architecture = importlib.import_module(f"tfmp.models.architectures.{settings.type}")
-        self.uses_positions = architecture.USES_POSITIONS
+        self.adds_sinusoids = architecture.USES_POSITIONS and settings.positions != "relative"
 
         def stack(name: str, layer: Any, depth: int) -> Stack:
             blocks = [block for index in range(depth) for block in layer(f"{name}.{index}", policy, settings)]
@@ -94,12 +95,12 @@ class TranslationModel(keras.Model):
         source, target = (unpacked(inputs[key]) for key in ("source_ids", "target_ids"))
         hidden = self._decode(target, self.encode(source, INFERENCE), source[1], INFERENCE)
         everything = log_probabilities(hidden, self.output_layer())[:, : self.target_vocab_size]
-        return ops.reshape(everything, (*hidden.shape[:2], self.target_vocab_size))
+        return ops.reshape(everything, (*shape_of(hidden)[:2], self.target_vocab_size))
 
     def encode(self, source: tuple[Tensor, ...], run: Pass) -> Tensor:
         ids, segments, positions = source
         embedding = self.target_embedding if self.source_embedding is None else self.source_embedding
-        x = self._embed(embedding(ids), positions, ids.shape[1], run, "source")
+        x = self._embed(embedding(ids), positions, shape_of(ids)[1], run, "source")
         return self.encoder(x, rows=Rows(run, segments, positions))
 
     def start_decoding(self, source_ids: Tensor, beams: int, length: int) -> Step:
@@ -114,22 +115,44 @@ class TranslationModel(keras.Model):
         """Log-probabilities [hypotheses, padded vocabulary] of what follows `ids`, and the new state."""
         step = replace(step, state=dict(step.state))
         x = self._embed(self.target_embedding(ids), step.position, length, INFERENCE, "target")
-        return log_probabilities(self.decoder.decode(x, step), self.output_layer()), step.state
+        if self.decoder.position_bias is not None:
+            bias = self.decoder.position_bias.at(ops.arange(length, dtype="int32") - step.position)
+            step = replace(step, position_bias=ops.transpose(bias)[:, None, :])
+        return log_probabilities(self._scaled(self.decoder.decode(x, step)), self.output_layer()), step.state
 
     def output_layer(self) -> OutputWeights:
         embedding = self.target_embedding if self.output_embedding is None else self.output_embedding
         bias = None if self.output_bias is None else self.output_bias.value
         return OutputWeights(embedding.table.value, bias, self.target_vocab_size)
 
-    def training_flops(self, width: int) -> tuple[float, float]:
-        """Matmul FLOPs, forward and backward, for a source token and for a target token."""
-        flops = {"encoder": 0, "decoder": 2 * self.target_vocab_size * self.settings.hidden_size}
-        for name, shape in self.weight_shapes().items():
-            if name.endswith(".kernel"):
-                flops["encoder" if ".key_value." in name else name.split(".")[0]] += 2 * math.prod(shape)
-        for stack in (self.encoder, self.decoder):
-            flops[stack.name] += sum(block.attention_flops(width) for block in stack.blocks)
-        return 3.0 * flops["encoder"], 3.0 * flops["decoder"]
+    def training_flops(self, width: int, frozen: Collection[str] = ()) -> tuple[float, float]:
+        """Matmul FLOPs, forward and backward, for a source token and for a target token.
+
+        A frozen matrix gets no gradient, and nothing is differentiated below the first weight that is trained.
+        """
+
+        def trains(layer: Any) -> bool:
+            return layer is not None and any(weight.name not in frozen for weight in layer.weights)
+
+        flops = {"encoder": 0, "decoder": 0}
+        is_trained_below: dict[str, bool] = {}
+        for stack, embedding in ((self.encoder, self.source_embedding), (self.decoder, None)):
+            is_reached = trains(self.target_embedding if embedding is None else embedding) or trains(
+                stack.position_bias
+            )
+            for block in stack.blocks:
+                reads_source = any(".key_value." in weight.name for weight in block.weights)
+                is_reached = is_reached or trains(block) or (reads_source and is_trained_below["encoder"])
+                flops[stack.name] += block.attention_flops(width) * (1 + 2 * is_reached)
+                for weight in (weight for weight in block.weights if weight.name.endswith(".kernel")):
+                    side = "encoder" if ".key_value." in weight.name else stack.name
+                    passes = 1 + (weight.name not in frozen) + is_trained_below.get(side, is_reached)
+                    flops[side] += 2 * math.prod(weight.shape) * passes
+            is_trained_below[stack.name] = is_reached or trains(stack.final_norm)
+        output = self.target_embedding if self.output_embedding is None else self.output_embedding
+        passes = 1 + trains(output) + is_trained_below["decoder"]
+        flops["decoder"] += 2 * self.target_vocab_size * self.settings.hidden_size * passes
+        return float(flops["encoder"]), float(flops["decoder"])
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -154,13 +177,17 @@ class TranslationModel(keras.Model):
     def _decode(self, target: tuple[Tensor, ...], memory: Tensor, memory_segments: Tensor, run: Pass) -> Tensor:
         labels, segments, positions = target
         ids = ops.where(positions > 0, ops.roll(labels, 1, axis=1), self.start_id)
-        x = self._embed(self.target_embedding(ids), positions, ids.shape[1], run, "target")
-        return self.decoder(x, rows=Rows(run, segments, positions, memory, memory_segments))
+        x = self._embed(self.target_embedding(ids), positions, shape_of(ids)[1], run, "target")
+        return self._scaled(self.decoder(x, rows=Rows(run, segments, positions, memory, memory_segments)))
 
-    def _embed(self, x: Tensor, positions: Tensor, length: int, run: Pass, site: str) -> Tensor:
-        if self.uses_positions:
-            table = position_table(length, self.settings.hidden_size, self.settings.positions)
-            x = x + ops.take(ops.convert_to_tensor(table), positions, axis=0)
+    def _scaled(self, hidden: Tensor) -> Tensor:
+        if not self.settings.scale_output:
+            return hidden
+        return ops.cast(to_float32(hidden) * self.settings.hidden_size**-0.5, hidden.dtype)
+
+    def _embed(self, x: Tensor, positions: Tensor, length: Any, run: Pass, site: str) -> Tensor:
+        if self.adds_sinusoids:
+            x = x + sinusoids(positions, length, self.settings)
         return ops.cast(drop(x, run.dropout(self.settings.dropout, site)), self.compute_dtype)
 
 
@@ -168,7 +195,7 @@ def unpacked(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Ids, segments and positions of rows that hold one sentence each, padded with -1."""
     ids = ops.cast(ids, "int32")
     segments = ops.cast(ids >= 0, "int32")
-    return ids * segments, segments, ops.arange(ids.shape[1], dtype="int32")[None, :] * segments
+    return ids * segments, segments, ops.arange(shape_of(ids)[1], dtype="int32")[None, :] * segments
 
 
 def _plane(rows: Tensor, plane: int) -> Tensor:

@@ -7,8 +7,10 @@ import keras
 
 from tfmp.config import ModelConfig
 from tfmp.kernels.interface import Tensor
+from tfmp.kernels.tensors import shape_of
 from tfmp.models.context import INFERENCE, Pass, Rows, Step
 from tfmp.models.layers import Dense, NamedLayer, Norm
+from tfmp.models.positions import PositionBias
 
 
 class Block(NamedLayer):
@@ -17,8 +19,11 @@ class Block(NamedLayer):
     def __init__(self, name: str, policy: str, config: ModelConfig, inner_size: int) -> None:
         super().__init__(name, policy)
         self.settings = config
-        self.norm = Norm(f"{name}.norm", policy, config.hidden_size, config.norm_epsilon)
-        self.last = Dense(f"{name}.output", policy, inner_size, config.hidden_size)
+        self.norm = Norm(f"{name}.norm", policy, config)
+        self.last = self.new_dense("output", inner_size, config.hidden_size)
+
+    def new_dense(self, role: str, inputs: int, outputs: int) -> Dense:
+        return Dense(f"{self.name}.{role}", self.dtype_policy.name, inputs, outputs, self.settings.bias)
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:
         raise NotImplementedError
@@ -41,9 +46,14 @@ class Stack(NamedLayer):
         self.dropout_rate = config.dropout
         self.final_norm = None
         if config.norm == "pre":
-            self.final_norm = Norm(f"{name}.norm", policy, config.hidden_size, config.norm_epsilon)
+            self.final_norm = Norm(f"{name}.norm", policy, config)
+        self.position_bias = None
+        if config.positions == "relative":
+            self.position_bias = PositionBias(f"{name}.position_bias", policy, config, looks_ahead=name == "encoder")
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:
+        if self.position_bias is not None:
+            rows = replace(rows, position_bias=self.position_bias.for_rows(shape_of(x)[1]))
         if rows.run.recompute:
             return self._run(x, rows.run, lambda block, inputs: _recomputed(block, inputs, rows))
         return self._run(x, rows.run, lambda block, inputs: block(inputs, rows=rows))
@@ -61,18 +71,18 @@ class Stack(NamedLayer):
         for block, norm in zip(self.blocks, norms, strict=True):
             branch = apply(block, x)
             dropout = run.dropout(self.dropout_rate, block.last.name)
-            total, x = run.kernels.add_norm(residual, branch, block.last.bias.value, dropout, norm)
+            total, x = run.kernels.add_norm(residual, branch, block.last.values().bias, dropout, norm)
             residual = x if self.final_norm is None else total
         return x
 
 
 def _recomputed(block: Block, x: Tensor, rows: Rows) -> Tensor:
     """Everything that needs a gradient is an argument, since TensorFlow gives none to what a closure holds."""
-    memories = [] if rows.memory is None else [rows.memory]
+    shared = {name: tensor for name in ("memory", "position_bias") if (tensor := getattr(rows, name)) is not None}
 
     def branch(x: Tensor, *others: Tensor) -> Tensor:
-        values = zip(block.weights, others[len(memories) :], strict=True)
+        values = zip(block.weights, others[len(shared) :], strict=True)
         with keras.StatelessScope(list(values), initialize_variables=False):
-            return block(x, rows=replace(rows, memory=others[0]) if memories else rows)
+            return block(x, rows=replace(rows, **dict(zip(shared, others, strict=False))))
 
-    return keras.remat(branch)(x, *memories, *(weight.value for weight in block.weights))
+    return keras.remat(branch)(x, *shared.values(), *(weight.value for weight in block.weights))

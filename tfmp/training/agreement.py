@@ -32,6 +32,7 @@ def require_same_start(team: Team, plan: Plan) -> None:
             "the tokenizer's digest": plan.manifest.tokenizer,
             "the training data's digest": plan.manifest.data,
             "the evaluation set's digest": progress.selection.judged_by,
+            "the digests of all evaluation sets": [each.digest for each in plan.eval_sets],
         },
         "Give every worker the same files, and share TFMP_CACHE_DIR or set `data.sentencepiece_model`.",
     )

@@ -10,20 +10,15 @@ from tfmp.checkpoints.store import Arrays
 from tfmp.checkpoints.trained import require_match
 from tfmp.config import Config
 from tfmp.data.dataset import Dataset
+from tfmp.data.held_out import HeldOut
 from tfmp.data.stream import Cursor
 from tfmp.data.tokenizer import FILE_NAMES, Tokenizers
 from tfmp.errors import InputError
 from tfmp.files import digest_of
 from tfmp.logs import log
-from tfmp.training.inputs import (
-    choose_tokenizers,
-    eval_pairs_at_hand,
-    open_parent,
-    prepare_training_data,
-    read_eval_records,
-    require_training_data,
-    without_dropped,
-)
+from tfmp.training.inputs import eval_sets_at_hand, prepare_training_data, read_eval_sets, require_training_data
+from tfmp.training.parent import inherited_weights
+from tfmp.training.tokenizer_choice import choose_tokenizers
 
 
 @dataclass
@@ -33,14 +28,14 @@ class Plan:
     tokenizers: Tokenizers
     dataset: Dataset
     cache_folder: Path
-    eval_pairs: list[tuple[str, str]] | None
+    eval_sets: list[HeldOut]  # none without --with_eval
     manifest: Manifest  # as of the step that the run starts from
     stored: dict[str, Arrays] | None  # the state to start from, or None for random weights
     origin: str
 
     def reason_to_stop(self, progress: Progress | None = None) -> str | None:
         train, progress = self.config.train, progress or self.manifest.progress
-        if self.eval_pairs and 0 < train.early_stopping.patience <= progress.selection.evaluations_without_gain:
+        if self.eval_sets and 0 < train.early_stopping.patience <= progress.selection.evaluations_without_gain:
             return (
                 f"no gain in {train.eval_metric} for `train.early_stopping.patience` ({train.early_stopping.patience})"
             )
@@ -50,7 +45,11 @@ class Plan:
 
     def describe_data(self) -> str:
         is_generated = any(corpus.generated for corpus in self.config.data.train)
-        return self.dataset.describe_counts() + ("; this corpus is generated, not real text" if is_generated else "")
+        text = self.dataset.describe_counts() + ("; this corpus is generated, not real text" if is_generated else "")
+        prefixes = dict.fromkeys(
+            repr(corpus.source_prefix) for corpus in self.config.data.train if corpus.source_prefix
+        )
+        return text + (f"; sources begin with {' or '.join(prefixes)}" if prefixes else "")
 
 
 def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Plan:
@@ -61,8 +60,7 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Plan:
             f"Choose a new `model_dir`, with `train.init_from: {run.path}` to start from that average."
         )
     require_training_data(config)
-    eval_records = read_eval_records(config) if with_eval else []
-    eval_pairs = without_dropped(eval_records) or None
+    eval_sets = read_eval_sets(config) if with_eval else []
     checkpoint = run.newest_intact() if run.steps() else None
     if checkpoint and checkpoint.manifest.data_version == 1:
         config = with_old_defaults(config)
@@ -73,22 +71,23 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Plan:
         require_match(checkpoint.folder, checkpoint.manifest, config.model, tokenizers)
         stored, origin = checkpoint.state, f"resuming from step {checkpoint.manifest.progress.step:,}"
     elif config.train.init_from:
-        parent = open_parent(config.train.init_from)
-        theirs = Manifest(architecture=architecture_of(parent.config.model), tokenizer=parent.tokenizers.digest)
-        require_match(config.train.init_from, theirs, config.model, tokenizers)
-        stored, origin = {"weights": parent.weights}, f"new, with the weights of {parent.description}"
+        weights, description = inherited_weights(config, tokenizers)
+        stored, origin = {"weights": weights}, f"new, with the weights of {description}"
 
-    data = prepare_training_data(config, tokenizers, eval_pairs or eval_pairs_at_hand(config))
+    data = prepare_training_data(config, tokenizers, eval_sets or eval_sets_at_hand(config))
     dataset = data.dataset
     if checkpoint:
         manifest.progress = _resumed_progress(checkpoint.manifest, config, dataset)
         origin += _describe_changes(run, config)
-    if eval_pairs:
-        manifest.progress.selection = _carried_over(manifest.progress.selection, config, eval_records)
-    manifest.progress.is_evaluation_due &= bool(eval_pairs)
-    manifest.progress.selection.is_outdated = not eval_pairs
+    if eval_sets:
+        manifest.progress.selection = _carried_over(manifest.progress.selection, config, eval_sets[0].records)
+        # What a parent could already do is the yardstick for what fine-tuning gains and forgets.
+        is_scored_first = bool(stored or eval_sets[0].corpus.name)
+        manifest.progress.is_evaluation_due |= is_scored_first and manifest.progress.step == 0
+    manifest.progress.is_evaluation_due &= bool(eval_sets)
+    manifest.progress.selection.is_outdated = not eval_sets
     manifest.data, manifest.data_version, manifest.seed = dataset.digest, data.version, config.seed
-    return Plan(config, run, tokenizers, dataset, data.cache_folder, eval_pairs, manifest, stored, origin)
+    return Plan(config, run, tokenizers, dataset, data.cache_folder, eval_sets, manifest, stored, origin)
 
 
 def _resumed_progress(manifest: Manifest, config: Config, dataset: Dataset) -> Progress:

@@ -96,4 +96,17 @@ def _finish(session: Session, plan: Plan, engine: Engine) -> None:
     times = {"training": session.progress.training_seconds} | session.clock.seconds_apart
     spent = ", ".join(f"{activity} {format_duration(seconds)}" for activity, seconds in times.items())
     memory = f"; peak memory {format_gib(peak)}" if (peak := engine.peak_memory()) else ""
+    _warn_of_no_gain(session, plan)
     log.info(f"Finished at step {session.step:,}: {session.reason_to_stop()}. Time: {spent}{memory}")
+
+
+def _warn_of_no_gain(session: Session, plan: Plan) -> None:
+    selection, metric = session.progress.selection, plan.config.train.eval_metric
+    before = selection.at_start.get(plan.eval_sets[0].digest, {}).get(metric) if plan.eval_sets else None
+    if before is not None and selection.best_score is not None:
+        best = -selection.best_score if metric == "loss" else selection.best_score
+        if best > before if metric == "loss" else best < before:
+            log.warning(
+                f"No checkpoint is as good as the model was before training: the best {metric} is {best:.2f}, "
+                f"against {before:.2f} at step 0. Try a lower `optimizer.learning_rate`."
+            )

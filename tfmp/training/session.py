@@ -10,7 +10,6 @@ from typing import Any
 from tfmp.checkpoints.writer import CheckpointWriter
 from tfmp.cluster.team import Team
 from tfmp.data.stream import Batch, BatchShape, RowStream
-from tfmp.decoding.evaluation import describe_evaluation
 from tfmp.engines.base import Tensor
 from tfmp.errors import StoppedError
 from tfmp.hardware.monitor import GpuMonitor, tokens_per_joule
@@ -23,7 +22,7 @@ from tfmp.training.plan import Plan
 from tfmp.training.step.program import StagedBatch, TrainingStep
 from tfmp.training.step.schedule import learning_rate
 from tfmp.training.step.update import StepMetrics
-from tfmp.training.validation import Validator, judge
+from tfmp.training.validation import Validator, evaluation_lines, event_fields, judge, scores_at_start
 
 _SIGNAL_POLL_SECONDS = 0.1
 
@@ -44,10 +43,10 @@ class Session:
         self.progress = plan.manifest.progress.model_copy()
         self.clock = Clock()
         self.writer = CheckpointWriter(plan.run, self.config.train.keep_checkpoints)
-        self.evaluates = bool(plan.eval_pairs)
+        self.evaluates = bool(plan.eval_sets)
         self.validator = None
-        if plan.eval_pairs and team.is_chief:
-            self.validator = Validator(self.config, plan.eval_pairs, plan.tokenizers, training_step, shape.batch_tokens)
+        if plan.eval_sets and team.is_chief:
+            self.validator = Validator(self.config, plan.eval_sets, plan.tokenizers, training_step, shape.batch_tokens)
         self._engine = training_step.engine
         self.reporter = (
             Reporter(plan.run, self.progress, self._engine.runtime.device) if team.is_chief else SilentReporter()
@@ -118,15 +117,23 @@ class Session:
         with self._pause("evaluating"), waiting_for("the evaluation"):
             results = self.team.from_chief(self._evaluate_and_heed(self.validator, stop) if self.validator else None)
             self.progress.is_evaluation_due = False
-            selection = self.progress.selection = judge(self.progress.selection, results, self.step, self.config.train)
+            sets, selection = self._plan.eval_sets, self.progress.selection
+            if self.step:
+                selection = judge(selection, results[0], self.step, self.config.train)
+            else:  # which has no checkpoint, so it cannot be the best
+                selection = selection.model_copy(update={"at_start": scores_at_start(sets, results)})
+            self.progress.selection = selection
             is_best, seconds = selection.best_step == self.step, self.clock.seconds_so_far()
             timing = {"seconds": seconds, "training_seconds": self.progress.training_seconds}
-            self.reporter.record("eval", self.step, results | timing | {"is_best": is_best})
+            self.reporter.record("eval", self.step, event_fields(sets, results) | timing | {"is_best": is_best})
             note = "best so far" if is_best else f"the best is step {selection.best_step}"
-            log.info(f"eval {self.step} | {describe_evaluation(results)} | {note} | took {format_duration(seconds)}")
+            first, *others = evaluation_lines(sets, results, selection, self.step)
+            log.info(f"{first} | {note if self.step else 'before training'} | took {format_duration(seconds)}")
+            for line in others:
+                log.info(line)
         return is_best
 
-    def _evaluate_and_heed(self, validator: Validator, stop: threading.Event) -> dict[str, Any]:
+    def _evaluate_and_heed(self, validator: Validator, stop: threading.Event) -> list[dict[str, Any]]:
         """In a thread, since compiling or one batch can outlast a scheduler's patience. A signal saves at once."""
         abandoned = threading.Event()
         with ThreadPoolExecutor(1, "tfmp-evaluation") as pool:

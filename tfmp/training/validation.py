@@ -2,14 +2,16 @@
 
 import math
 import threading
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
 from tfmp.checkpoints.manifest import Selection
 from tfmp.config import Config, TrainConfig
+from tfmp.data.held_out import HeldOut
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.decoding.decoder import Decoder
-from tfmp.decoding.evaluation import EvaluationSet
+from tfmp.decoding.evaluation import EvaluationSet, describe_evaluation
 from tfmp.decoding.metrics import TextMetrics
 from tfmp.decoding.scorer import Scorer
 from tfmp.errors import InputError
@@ -22,34 +24,30 @@ class Validator:
     """Evaluates on the first replica, in shapes no larger than a training micro-batch."""
 
     def __init__(
-        self,
-        config: Config,
-        pairs: list[tuple[str, str]],
-        tokenizers: Tokenizers,
-        step: TrainingStep,
-        budget: int,
+        self, config: Config, sets: Sequence[HeldOut], tokenizers: Tokenizers, step: TrainingStep, budget: int
     ) -> None:
         self._config = config
         self._trainer = step.trainer
-        self._prefix = (config.data.eval and config.data.eval.source_prefix) or ""
-        language = config.data.eval.output_language(config.data) if config.data.eval else None
-        metric = config.train.eval_metric
-        self._set = EvaluationSet(
-            pairs,
-            tokenizers,
-            None if metric == "loss" else TextMetrics(language, [target for _, target in pairs], may_substitute=True),
-        )
+        self._sets = [(each, self._prepared(each, tokenizers, budget)) for each in sets]
         self.scorer = Scorer(step.engine, step.program.model, config.data.max_length, min(budget, _MOST_SCORING_SLOTS))
         self.decoder = Decoder(step.engine, step.program.model, tokenizers, config.data.length_limits, budget)
-        for number, pair in enumerate(self._set.encoded, 1):
+
+    def _prepared(self, held_out: HeldOut, tokenizers: Tokenizers, budget: int) -> EvaluationSet:
+        text_metrics = None
+        if self._config.train.eval_metric != "loss":
+            language = held_out.corpus.output_language(self._config.data)
+            text_metrics = TextMetrics(language, [target for _, target in held_out.pairs], may_substitute=True)
+        prepared = EvaluationSet(held_out.pairs, tokenizers, text_metrics)
+        for number, pair in enumerate(prepared.encoded, 1):
             if (length := max(map(len, pair))) > budget:
                 raise InputError(
-                    f"Pair {number} of {config.data.eval} has {length:,} tokens, more than a whole batch "
+                    f"Pair {number} of {held_out.corpus} has {length:,} tokens, more than a whole batch "
                     f"({budget:,}). Split or remove it, or raise `train.batch_tokens`."
                 )
+        return prepared
 
-    def evaluate(self, abandoned: threading.Event) -> dict[str, Any]:
-        """Ends before its next batch once it is abandoned."""
+    def evaluate(self, abandoned: threading.Event) -> list[dict[str, Any]]:
+        """Each set's results. Ends before its next batch once it is abandoned."""
 
         def go_on() -> None:
             if abandoned.is_set():
@@ -57,7 +55,39 @@ class Validator:
 
         self.scorer.before_batch = self.decoder.before_batch = go_on
         weights = self._trainer.group("ema" if self._config.optimizer.ema_decay else "weights")
-        return self._set.evaluate(weights, self.scorer, self.decoder, self._config.decoding, self._prefix)
+        return [
+            prepared.evaluate(weights, self.scorer, self.decoder, self._config.decoding, held_out.prefix)
+            for held_out, prepared in self._sets
+        ]
+
+
+def event_fields(sets: Sequence[HeldOut], results: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The first set's results, and under `sets` those of each one that has a name."""
+    named = {each.corpus.name: result for each, result in zip(sets, results, strict=True) if each.corpus.name}
+    return results[0] | ({"sets": named} if named else {})
+
+
+def scores_at_start(sets: Sequence[HeldOut], results: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    return {
+        each.digest: {
+            key: result[key]
+            for key in ("loss", "bleu", "chrf")
+            if result[key] is not None and math.isfinite(result[key])
+        }
+        for each, result in zip(sets, results, strict=True)
+    }
+
+
+def evaluation_lines(
+    sets: Sequence[HeldOut], results: Sequence[dict[str, Any]], selection: Selection, step: int
+) -> list[str]:
+    """One for each set, with the changes since step 0 where that was scored."""
+    width = max(len(each.corpus.name or "") for each in sets)
+    return [
+        f"eval {step} | {f'{each.corpus.name:{width}} | ' if each.corpus.name else ''}"
+        + describe_evaluation(result, selection.at_start.get(each.digest, {}) if step else {})
+        for each, result in zip(sets, results, strict=True)
+    ]
 
 
 def judge(selection: Selection, results: dict[str, Any], step: int, train: TrainConfig) -> Selection:

@@ -11,7 +11,7 @@ from tfmp.kernels.tensors import MASKED, add_bias, flatten_rows, to_float32
 def logits_of(hidden: Tensor, output: OutputWeights) -> Tensor:
     """[tokens, padded vocabulary], in the dtype of `hidden`."""
     logits = ops.einsum("nd,vd->nv", flatten_rows(hidden), ops.cast(output.table, hidden.dtype))
-    return logits if output.bias is None else add_bias(logits, output.bias)
+    return add_bias(logits, output.bias)
 
 
 def log_probabilities(hidden: Tensor, output: OutputWeights) -> Tensor:

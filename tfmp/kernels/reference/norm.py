@@ -1,11 +1,36 @@
-"""Layer normalisation with float32 statistics."""
+"""Layer and RMS normalisation with float32 statistics."""
 
 from typing import Any
 
 from keras import ops
 
-from tfmp.kernels.interface import Tensor
+from tfmp.kernels.interface import NormWeights, Tensor
 from tfmp.kernels.tensors import sum_over_rows, to_float32
+
+
+def normalize(x: Tensor, norm: NormWeights) -> Tensor:
+    if norm.beta is None:
+        return rms_norm(x, norm.gamma, norm.epsilon)
+    return layer_norm(x, norm.gamma, norm.beta, norm.epsilon)
+
+
+def rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+    dtype = x.dtype
+
+    @ops.custom_gradient
+    def normalised(x: Tensor, gamma: Tensor) -> Any:
+        wide = to_float32(x)
+        inverse_size = ops.rsqrt(_row_mean(wide * wide) + epsilon)
+        unit = wide * inverse_size
+
+        def gradient(upstream: Tensor) -> tuple[Tensor, Tensor]:
+            d_unit = to_float32(upstream) * gamma
+            d_x = (d_unit - unit * _row_mean(d_unit * unit)) * inverse_size
+            return ops.cast(d_x, dtype), sum_over_rows(to_float32(upstream) * unit)
+
+        return ops.cast(unit * gamma, dtype), gradient
+
+    return normalised(x, ops.convert_to_tensor(gamma))
 
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:

@@ -1,7 +1,7 @@
-"""Bias, dropout, residual and layer norm in one pass each way."""
+"""Bias, dropout, residual and layer or RMS norm in one pass each way."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,8 +14,12 @@ TILING = {"forward_elements": 1024, "backward_elements": 1024, "backward_program
 
 
 @triton.jit
-def _normalise(x: tl.tensor, inside: tl.tensor, HIDDEN: tl.constexpr, EPSILON: tl.constexpr) -> Any:
-    centred = tl.where(inside, x - tl.sum(x, 1)[:, None] / HIDDEN, 0.0)
+def _normalise(
+    x: tl.tensor, inside: tl.tensor, HIDDEN: tl.constexpr, EPSILON: tl.constexpr, CENTRE: tl.constexpr
+) -> Any:
+    if CENTRE:
+        x = x - tl.sum(x, 1)[:, None] / HIDDEN
+    centred = tl.where(inside, x, 0.0)
     inverse_deviation = tl.rsqrt(tl.sum(centred * centred, 1) / HIDDEN + EPSILON)[:, None]
     return centred * inverse_deviation, inverse_deviation
 
@@ -26,6 +30,7 @@ def add_norm_forward(
     site: tl.tensor, total: tl.tensor, normed: tl.tensor,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, HIDDEN: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
     EPSILON: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
+    CENTRE: tl.constexpr,
 ) -> None:  # fmt: skip
     tokens, columns = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None], tl.arange(0, COLUMNS)[None, :]
     inside, at = (tokens < TOKENS) & (columns < HIDDEN), tokens.to(tl.int64) * HIDDEN + columns
@@ -36,7 +41,7 @@ def add_norm_forward(
         x = tl.where(kept, x * KEEP_SCALE, 0.0)
     x = (x + tl.load(residual + at, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
     tl.store(total + at, x, inside)
-    unit, _ = _normalise(x.to(tl.float32), inside, HIDDEN, EPSILON)
+    unit, _ = _normalise(x.to(tl.float32), inside, HIDDEN, EPSILON, CENTRE)
     y = unit * tl.load(gamma + columns, columns < HIDDEN, 0.0) + tl.load(beta + columns, columns < HIDDEN, 0.0)
     tl.store(normed + at, y.to(x.dtype), inside)
 
@@ -47,6 +52,7 @@ def add_norm_backward(
     d_residual: tl.tensor, d_branch: tl.tensor, partial_sums: tl.tensor,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, HIDDEN: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
     TILES: tl.constexpr, STAGES: tl.constexpr, EPSILON: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
+    CENTRE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program sums the weights' gradients over its own tokens, so the result is deterministic."""
     columns = tl.arange(0, COLUMNS)[None, :]
@@ -59,9 +65,12 @@ def add_norm_backward(
         x = tl.load(total + at, inside, 0.0).to(tl.float32)
         d_y = tl.load(d_normed + at, inside, 0.0).to(tl.float32)
         d_x = tl.load(d_total + at, inside, 0.0).to(tl.float32)
-        unit, inverse_deviation = _normalise(x, inside, HIDDEN, EPSILON)
+        unit, inverse_deviation = _normalise(x, inside, HIDDEN, EPSILON, CENTRE)
         d_unit = d_y * gain
-        drift = (tl.sum(d_unit, 1)[:, None] + unit * tl.sum(d_unit * unit, 1)[:, None]) / HIDDEN
+        if CENTRE:
+            drift = (tl.sum(d_unit, 1)[:, None] + unit * tl.sum(d_unit * unit, 1)[:, None]) / HIDDEN
+        else:
+            drift = unit * tl.sum(d_unit * unit, 1)[:, None] / HIDDEN
         d_x += (d_unit - drift) * inverse_deviation
         tl.store(d_residual + at, d_x.to(total.dtype.element_ty), inside)
         if THRESHOLD:
@@ -77,34 +86,40 @@ def add_norm_backward(
     tl.store(sums + 2 * HIDDEN, tl.sum(d_beta, 0)[None, :], columns < HIDDEN)
 
 
-def forward(inputs: Sequence[Tensor], row_keys: Tensor, noise: Noise, epsilon: float) -> Launch:
+class Settings(NamedTuple):
+    epsilon: float
+    subtracts_mean: bool
+    noise: Noise
+
+
+def forward(inputs: Sequence[Tensor], row_keys: Tensor, settings: Settings) -> Launch:
     """From the residual, the branch, the bias, gamma and beta, gives the sum and its norm."""
-    constants = _constants(noise, epsilon, inputs[0], TILING["forward_elements"])
+    constants = _constants(settings, inputs[0], TILING["forward_elements"])
     programs = triton.cdiv(constants["TOKENS"], constants["TILE"])
     return Launch(
-        add_norm_forward, programs, (*inputs, row_keys, integers(noise.site)), [like(inputs[0])] * 2, constants
+        add_norm_forward, programs, (*inputs, row_keys, integers(settings.noise.site)), [like(inputs[0])] * 2, constants
     )
 
 
-def backward(
-    total: Tensor, upstream: Sequence[Tensor], gamma: Tensor, row_keys: Tensor, noise: Noise, epsilon: float
-) -> Launch:
+def backward(total: Tensor, upstream: Sequence[Tensor], gamma: Tensor, row_keys: Tensor, settings: Settings) -> Launch:
     """Gives the residual's and the branch's gradients, and partial sums of the bias's, gamma's and beta's."""
-    constants = _constants(noise, epsilon, total, TILING["backward_elements"])
+    constants = _constants(settings, total, TILING["backward_elements"])
     tiles = triton.cdiv(constants["TOKENS"], constants["TILE"] * TILING["backward_programs"])
     programs = triton.cdiv(constants["TOKENS"], constants["TILE"] * tiles)
     return Launch(
         add_norm_backward,
         programs,
-        (total, *upstream, gamma, row_keys, integers(noise.site)),
+        (total, *upstream, gamma, row_keys, integers(settings.noise.site)),
         (like(total), like(total), Shaped((programs, 3, constants["HIDDEN"]), "float32")),
         constants | {"TILES": tiles, "STAGES": TILING["stages"]},
     )
 
 
-def _constants(noise: Noise, epsilon: float, x: Tensor, tile_elements: int) -> dict[str, Any]:
+def _constants(settings: Settings, x: Tensor, tile_elements: int) -> dict[str, Any]:
     rows, width, hidden = x.shape
     columns = triton.next_power_of_2(hidden)
     sizes = {"TOKENS": rows * width, "WIDTH": width, "HIDDEN": hidden, "COLUMNS": columns}
     tiling = {"TILE": max(1, tile_elements // columns), "num_warps": TILING["num_warps"]}
-    return sizes | tiling | noise.constants() | {"EPSILON": epsilon}
+    return (
+        sizes | tiling | settings.noise.constants() | {"EPSILON": settings.epsilon, "CENTRE": settings.subtracts_mean}
+    )

@@ -49,6 +49,7 @@ def attention_forward(
     site_and_lookahead: tl.tensor, context: tl.tensor, log_totals: tl.tensor,
     WIDTH: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
+    SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCKS: tl.constexpr = (WIDTH + QUERIES - 1) // QUERIES
     HIDDEN: tl.constexpr = HEADS * SIZE
@@ -66,8 +67,8 @@ def attention_forward(
 
     scores = tl.dot(query, tl.trans(key))
     scores = tl.where(own[:, None] - theirs[None, :] < 2 * WIDTH, scores, _MASKED)
-    largest = tl.max(scores, 1) * (_LOG2_E * SIZE**-0.5)
-    weights = tl.exp2(scores * (_LOG2_E * SIZE**-0.5) - largest[:, None])
+    largest = tl.max(scores, 1) * (_LOG2_E * SCALE)
+    weights = tl.exp2(scores * (_LOG2_E * SCALE) - largest[:, None])
     total = tl.sum(weights, 1)
     if THRESHOLD:
         elements = (head * WIDTH + queries[:, None]) * WIDTH
@@ -84,6 +85,7 @@ def attention_backward(
     d_second: tl.tensor, partial_sums: tl.tensor,
     WIDTH: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
+    SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Scores are [keys, queries] here, so that the keys' and values' gradients need no transpose."""
     HIDDEN: tl.constexpr = HEADS * SIZE
@@ -108,7 +110,7 @@ def attention_backward(
         log_total = tl.load(log_totals + (row * HEADS + head) * WIDTH + queries, queries < WIDTH, 0.0)
         own = _places(query_segments + row * WIDTH, queries, lookahead, -4, WIDTH)
 
-        scores = tl.dot(key, tl.trans(query)) * (_LOG2_E * SIZE**-0.5) - log_total[None, :]
+        scores = tl.dot(key, tl.trans(query)) * (_LOG2_E * SCALE) - log_total[None, :]
         probabilities = tl.exp2(tl.where(own[None, :] - theirs[:, None] < 2 * WIDTH, scores, _MASKED))
         weights = probabilities
         if THRESHOLD:
@@ -117,13 +119,13 @@ def attention_backward(
         d_value = tl.dot(weights.to(value.dtype), d_context, d_value)
         d_scores = (weights * tl.dot(value, tl.trans(d_context)) - probabilities * overlap[None, :]).to(key.dtype)
         d_key = tl.dot(d_scores, query, d_key)
-        d_query = tl.dot(tl.trans(key), d_scores) * SIZE**-0.5
+        d_query = tl.dot(tl.trans(key), d_scores) * SCALE
         d_queries += d_query
         _store(d_first + at_queries, queries, tl.trans(d_query), QUERY_STRIDE, WIDTH, SIZE)
     d_keys_and_values = d_second
     if QUERY_STRIDE == KEY_STRIDE:  # self-attention, whose projections are one tensor
         d_keys_and_values = d_first
-    _store(d_keys_and_values + at_values - HIDDEN, keys, d_key * SIZE**-0.5, KEY_STRIDE, WIDTH, SIZE)
+    _store(d_keys_and_values + at_values - HIDDEN, keys, d_key * SCALE, KEY_STRIDE, WIDTH, SIZE)
     _store(d_keys_and_values + at_values, keys, d_value, KEY_STRIDE, WIDTH, SIZE)
     sums = partial_sums + row * 3 * HIDDEN + head * SIZE + tl.arange(0, SIZE)
     tl.store(sums, tl.sum(d_queries, 1))
@@ -133,6 +135,7 @@ def attention_backward(
 
 class Settings(NamedTuple):
     heads: int
+    scale: float
     causal: bool
     noise: Noise
 
@@ -177,6 +180,7 @@ def _constants(settings: Settings, projections: Sequence[Tensor], tiling: dict[s
         "KEYS": keys,
         "QUERIES": min(keys, tiling["QUERIES"]),
         "HEADS": settings.heads,
+        "SCALE": settings.scale,
         "SIZE": hidden // settings.heads,
         "QUERY_STRIDE": projections[0].shape[2],
         "KEY_STRIDE": projections[-1].shape[2],

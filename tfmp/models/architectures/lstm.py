@@ -7,7 +7,6 @@ from tfmp.kernels.interface import Tensor
 from tfmp.kernels.reference.recurrence import lstm, lstm_step
 from tfmp.models.attention import CrossAttention
 from tfmp.models.context import Rows, Step
-from tfmp.models.layers import Dense
 from tfmp.models.stack import Block
 
 USES_POSITIONS = False
@@ -20,7 +19,7 @@ class Recurrent(Block):
         super().__init__(name, policy, config, config.hidden_size)
         size = config.hidden_size // directions
         self.directions = directions
-        self.gates = Dense(f"{name}.gates", policy, config.hidden_size, 4 * config.hidden_size)
+        self.gates = self.new_dense("gates", config.hidden_size, 4 * config.hidden_size)
         self.kernel = self.new_weight("kernel", directions, size, 4 * size)
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:

@@ -1,10 +1,9 @@
-"""The Transformer of Vaswani et al. (2017)."""
+"""The Transformer of Vaswani et al. (2017), and its variants: Marian and T5."""
 
 from tfmp.config import ModelConfig
-from tfmp.kernels.interface import Tensor
+from tfmp.kernels.interface import Activation, Tensor
 from tfmp.models.attention import CrossAttention, SelfAttention
 from tfmp.models.context import INFERENCE, Pass, Rows, Step
-from tfmp.models.layers import Dense
 from tfmp.models.stack import Block
 
 USES_POSITIONS = True
@@ -13,7 +12,7 @@ USES_POSITIONS = True
 class FeedForward(Block):
     def __init__(self, name: str, policy: str, config: ModelConfig) -> None:
         super().__init__(name, policy, config, config.ffn_size)
-        self.inner = Dense(f"{name}.inner", policy, config.hidden_size, config.ffn_size)
+        self.inner = self.new_dense("inner", config.hidden_size, config.ffn_size * (1 + config.gated_ffn))
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:
         return self._expand(x, rows.run)
@@ -23,7 +22,8 @@ class FeedForward(Block):
 
     def _expand(self, x: Tensor, run: Pass) -> Tensor:
         dropout = run.dropout(self.settings.ffn_dropout, self.name)
-        return run.kernels.feed_forward(x, self.inner.values(), self.last.values(), self.settings.activation, dropout)
+        activation = Activation(self.settings.activation, self.settings.gated_ffn)
+        return run.kernels.feed_forward(x, self.inner.values(), self.last.values(), activation, dropout)
 
 
 def encoder_layer(name: str, policy: str, config: ModelConfig) -> list[Block]:

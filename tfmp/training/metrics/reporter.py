@@ -32,6 +32,8 @@ class Reporter:
             scalars = {f"{kind}/{name}": value for name, value in fields.items()}
             for gpu in fields.get("gpus") or ():
                 scalars |= {f"gpu{gpu['index']}/{name}": value for name, value in gpu.items() if name != "index"}
+            for set_name, results in fields.get("sets", {}).items():
+                scalars |= {f"eval_{set_name}/{name}": value for name, value in results.items()}
             with reporting_write_errors(self._run.path):
                 self._events.write_scalars(step, {k: v for k, v in scalars.items() if isinstance(v, int | float)})
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 
 from tfmp.config import Config
+from tfmp.data.tokenizer import padded_vocabulary
 from tfmp.engines.facts import FrameworkFacts
 from tfmp.engines.runtime import Runtime
 from tfmp.hardware.cards import Survey
 from tfmp.hardware.peaks import accelerated_precisions
-from tfmp.models.layers import padded_vocabulary
 from tfmp.training.step.program import TrainingStep
 
 
@@ -40,6 +40,9 @@ def describe_step(step: TrainingStep, survey: Survey, mixed_reason: str) -> Iter
         f"{settings.hidden_size}, {sum(map(math.prod, model.weight_shapes().values())):,} weights, "
         f"{vocab_size:,} target tokens{padding}"
     )
+    if frozen := step.program.frozen:
+        count = sum(math.prod(shape) for name, shape in model.weight_shapes().items() if name in frozen)
+        yield f"Frozen:    {count:,} of those weights, in {', '.join(config.train.freeze)}"
 
 
 def describe_tf32(runtime: Runtime, is_on: bool, facts: FrameworkFacts, is_sum_rounded: bool) -> str:

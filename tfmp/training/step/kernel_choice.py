@@ -72,9 +72,12 @@ def choose_kernels(config: Config, runtime: Runtime, survey: Survey) -> KernelCh
     if config.model.type == "lstm":
         operations.remove("activation")
         lacking["recurrence"] = "the LSTM has no fused kernel"
-    elif config.model.activation != "relu":
+    elif config.model.activation != "relu" or config.model.gated_ffn:
         operations.remove("activation")
-        lacking["activation"] = f"{config.model.activation} has no fused kernel"
+        lacking["activation"] = f"{'gated ' * config.model.gated_ffn}{config.model.activation} has no fused kernel"
+    if config.model.positions == "relative":
+        operations.remove("attention")
+        lacking["attention"] = "a relative position bias has no fused kernel"
     capabilities = visible_capabilities(survey)[: runtime.replicas] if runtime.device == "gpu" else []
     is_required = config.train.kernels == "fused"
     if obstacle := _obstacle_to_all(config, runtime, capabilities):
@@ -120,11 +123,13 @@ def _misfits(config: Config) -> dict[str, str]:
     model, width, misfits = config.model, config.data.max_length, {}
     if width > _WIDEST_ROW:
         misfits["attention"] = f"`data.max_length` is over {_WIDEST_ROW}"
-    elif model.hidden_size // model.heads not in _HEAD_SIZES:
-        misfits["attention"] = f"`model.hidden_size` / `model.heads` is none of {_HEAD_SIZES}"
+    elif model.head_width not in _HEAD_SIZES:
+        size = "`model.head_size`" if model.head_size else "`model.hidden_size` / `model.heads`"
+        misfits["attention"] = f"{size} is none of {_HEAD_SIZES}"
     if model.hidden_size > _WIDEST_NORM:
         misfits["norm"] = f"`model.hidden_size` is over {_WIDEST_NORM}"
     sizes = {"data.max_length": width, "model.hidden_size": model.hidden_size, "model.ffn_size": model.ffn_size}
+    sizes["model.head_size"] = model.attention_size
     if odd := [key for key, size in sizes.items() if size % _FP8_MULTIPLE]:
         misfits[FP8_CASTS] = f"`{odd[0]}` is no multiple of {_FP8_MULTIPLE}"
     return misfits

@@ -19,6 +19,7 @@ from tfmp.kernels.interface import Kernels, Ranges
 from tfmp.models.initial_weights import initial_weights
 from tfmp.models.model import build_model
 from tfmp.training.step.fp8_ranges import initial_ranges, next_ranges
+from tfmp.training.step.freezing import frozen_weights
 from tfmp.training.step.kernel_choice import KernelChoice
 from tfmp.training.step.loss_scale import choose_scaler
 from tfmp.training.step.schedule import learning_rate
@@ -37,6 +38,7 @@ class TrainingProgram:
         self.kernels = kernels
         self._precision = precision
         self.model = build_model(config.model, vocabulary, precision)
+        self.frozen = frozen_weights(config.train, self.model.weight_shapes())
         self.scaler = choose_scaler(precision, config.optimizer.loss_scale)
         self._fp8_layers = self.model.dense_layers() if precision == "fp8" else []
         # fp16's range is safe only under a loss scale: a sum that overflows skips the step, and lowers the scale.
@@ -59,7 +61,7 @@ class TrainingProgram:
 
     def initial_state(self, stored: dict[str, Arrays] | None = None) -> State:
         stored = stored or {"weights": initial_weights(self.model.weight_shapes(), self.config.seed)}
-        state = complete_state(stored, self.config.optimizer, self.scaler)
+        state = complete_state(stored, self.config.optimizer, self.scaler, self.frozen)
         if self._fp8_layers:
             state["fp8"] = stored.get("fp8") or initial_ranges(len(self._fp8_layers))
         elif self.model.compute_dtype != "float32":
@@ -67,7 +69,7 @@ class TrainingProgram:
         return state
 
     def differentiated(self, state: State) -> Group:
-        weights = dict(sorted(state["weights"].items()))
+        weights = {name: weight for name, weight in sorted(state["weights"].items()) if name not in self.frozen}
         return weights | ({_RANGES: state["fp8"]["ranges"]} if self._fp8_layers else {})
 
     def summed_in(self, name: str) -> str:
@@ -84,7 +86,7 @@ class TrainingProgram:
     def loss(self, weights: Group, state: State, rows: Tensor, scalars: Tensor) -> Tensor:
         token_weight = scalars[_TOKEN_WEIGHT] * self.scaler.scale(state["scalars"])
         kernels = self.kernels.in_fp8(Ranges(weights[_RANGES], self._fp8_layers)) if self._fp8_layers else self.kernels
-        with self.model.using(with_values_of(state.get(WORKING_COPIES, {}), weights)):
+        with self.model.using(with_values_of(state.get(WORKING_COPIES, {}), state["weights"] | weights)):
             train = self.config.train
             return self.model.loss_of(rows, token_weight, train.label_smoothing, kernels, train.recompute)
 
@@ -96,7 +98,7 @@ class TrainingProgram:
             loss = ops.where(state["fp8"]["measured"] > 0, loss, np.nan)
         new, metrics = update(state, gradients, loss, scalars[_RATE], self.config.optimizer, self.scaler)
         if WORKING_COPIES in state:
-            new[WORKING_COPIES] = next_copies(state[WORKING_COPIES], new["weights"])
+            new[WORKING_COPIES] = next_copies(state[WORKING_COPIES], new["weights"], self.frozen)
         return new | fp8, ops.stack(list(metrics))
 
 
@@ -120,7 +122,7 @@ class TrainingStep:
         self.engine, self.kernel_choice = engine, kernels
         self.program = TrainingProgram(config, vocabulary, engine.runtime.precision, kernels.build())
         self.trainer = engine.trainer(self.program, self.program.initial_state(stored))
-        self._flops_a_token = self.program.model.training_flops(config.data.max_length)
+        self._flops_a_token = self.program.model.training_flops(config.data.max_length, self.program.frozen)
 
     def staged_batches(self, stream: RowStream, shape: BatchShape, steps: range) -> Iterator[StagedBatch]:
         peers = self.engine.runtime.peers

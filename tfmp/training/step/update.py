@@ -4,6 +4,7 @@ Keras's optimizers are not used because under MirroredStrategy they clip before 
 overflow on one replica only. Keras's AdamW is the oracle in the tests.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -23,12 +24,19 @@ class StepMetrics(NamedTuple):
     is_finite: Tensor
 
 
-def complete_state(stored: dict[str, Arrays], optimizer: OptimizerConfig, scaler: StaticScale) -> State:
+def complete_state(
+    stored: dict[str, Arrays], optimizer: OptimizerConfig, scaler: StaticScale, frozen: Collection[str] = ()
+) -> State:
     """Keeps what `stored` has of the state that these settings need, and starts the rest afresh."""
     weights = stored["weights"]
     state = {"weights": weights}
     for moment in ("adam_mean", "adam_square"):
-        state[moment] = stored.get(moment) or {name: np.zeros(w.shape, np.float32) for name, w in weights.items()}
+        kept = stored.get(moment, {})
+        state[moment] = {
+            name: kept[name] if name in kept else np.zeros(weight.shape, np.float32)
+            for name, weight in weights.items()
+            if name not in frozen
+        }
     if optimizer.ema_decay:
         state["ema"] = stored.get("ema") or {name: w.copy() for name, w in weights.items()}
     scalars = stored.get("scalars", {})
@@ -47,7 +55,10 @@ def update(
     optimizer: OptimizerConfig,
     scaler: StaticScale,
 ) -> tuple[State, StepMetrics]:
-    """`gradients` and `loss` are scaled, and summed over replicas. If not finite, only the scale changes."""
+    """`gradients` and `loss` are scaled, and summed over replicas. If not finite, only the scale changes.
+
+    A weight that has no gradient is frozen, and stays as it is.
+    """
     scalars = state["scalars"]
     scale = scaler.scale(scalars)
     unscale = 1 / scale
@@ -62,6 +73,10 @@ def update(
     ema_rate = 1 - ops.minimum(optimizer.ema_decay, (1 + updates) / (10 + updates))
     new: State = {group: {} for group in state}
     for name, weight in state["weights"].items():
+        if name not in gradients:
+            for group in {"weights", "ema"} & state.keys():
+                new[group][name] = state[group][name]
+            continue
         gradient = gradients[name] * shrink
         mean, square = state["adam_mean"][name], state["adam_square"][name]
         mean = mean + (gradient - mean) * (1 - optimizer.beta1)

@@ -1,5 +1,6 @@
 """16-bit copies of the weight matrices. The update writes them on its way, which saves a pass to cast them."""
 
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -19,8 +20,8 @@ def initial_copies(weights: Arrays, dtype: str) -> Arrays:
         return dict(zip(names, pool.map(lambda name: weights[name].astype(_DTYPES[dtype]), names), strict=True))
 
 
-def next_copies(copies: Group, weights: Group) -> Group:
-    return {name: ops.cast(weights[name], copy.dtype) for name, copy in copies.items()}
+def next_copies(copies: Group, weights: Group, frozen: Collection[str]) -> Group:
+    return {name: copy if name in frozen else ops.cast(weights[name], copy.dtype) for name, copy in copies.items()}
 
 
 def with_values_of(copies: Group, weights: Group) -> Group:

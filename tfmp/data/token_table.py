@@ -1,0 +1,52 @@
+"""A vocabulary that stands apart from its SentencePiece model and names its own signs, as imported models have."""
+
+import json
+from collections import Counter
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from tfmp.errors import InputError
+
+TABLE_FILE = "tokens.json"
+
+
+class TokenTable(BaseModel, frozen=True, extra="forbid"):
+    tokens: tuple[str, ...]  # in the order of their ids
+    start: str
+    end: str
+    unknown: str
+    tags: tuple[str, ...] = ()  # taken out of the text whole, before SentencePiece sees the rest
+    banned: tuple[str, ...] = ()  # which no search may choose
+
+    def problem(self) -> str | None:
+        counts = Counter(self.tokens)
+        if repeated := [token for token, count in counts.items() if count > 1]:
+            return f"has the token {repeated[0]!r} twice"
+        lacking = [
+            token for token in (self.start, self.end, self.unknown, *self.tags, *self.banned) if token not in counts
+        ]
+        return f"lacks the token {lacking[0]!r}" if lacking else None
+
+
+class _Stored(BaseModel, extra="forbid"):
+    format: Literal[1] = 1
+    target: TokenTable
+    source: TokenTable | None = None  # if it is not the target's
+
+
+def dump_tables(source: TokenTable, target: TokenTable) -> bytes:
+    stored = _Stored(target=target, source=None if source == target else source)
+    return json.dumps(stored.model_dump(exclude_none=True), ensure_ascii=False).encode()
+
+
+def load_tables(content: bytes, name: str = TABLE_FILE) -> tuple[TokenTable, TokenTable]:
+    remedy = "Restore the file that `tfmp import_hf` wrote, or upgrade tfmp if a newer one wrote it."
+    try:
+        stored = _Stored.model_validate_json(content)
+    except ValidationError as error:
+        raise InputError(f"{name} is not a token table of format 1. {remedy}") from error
+    tables = stored.source or stored.target, stored.target
+    if problem := tables[0].problem() or tables[1].problem():
+        raise InputError(f"{name} {problem}. {remedy}")
+    return tables

@@ -1,0 +1,90 @@
+"""Writes a folder that `transformers` loads, for a model of one of its families."""
+
+from pathlib import Path
+from typing import Any
+
+from tfmp.checkpoints.store import Arrays, write_arrays
+from tfmp.checkpoints.trained import Trained
+from tfmp.errors import InputError
+from tfmp.huggingface import FAMILIES, Family
+from tfmp.huggingface.files import write_json
+from tfmp.logs import log
+
+_PADDING = "<pad>"
+_USUAL_LENGTH = 512
+
+
+def export_huggingface(trained: Trained, folder: Path) -> None:
+    config, tokenizers, target = trained.config, trained.tokenizers, trained.tokenizers.target
+    family, longest = _family_of(trained), max(_USUAL_LENGTH, config.data.max_length)
+    ids = {
+        "decoder_start_token_id": target.start_id,
+        "eos_token_id": target.end_id,
+        "pad_token_id": target.tokens.index(_PADDING),
+    }
+    settings = family.their_settings(config.model, tokenizers, longest)
+    header: dict[str, Any] = {
+        "model_type": family.model_type,
+        "architectures": [family.architecture],
+        "is_encoder_decoder": True,
+    }
+    if prefix := config.decoding.source_prefix:
+        header["prefix"] = prefix
+        log.info(f"The tokenizer of `transformers` adds no prefix, so put {prefix!r} before each source yourself.")
+    write_json(folder / "config.json", header | ids | settings)
+
+    search: dict[str, Any] = {"num_beams": config.decoding.beam_size, "max_length": longest}
+    if config.decoding.beam_size > 1:
+        search["length_penalty"] = config.decoding.length_penalty
+    if target.banned_ids:
+        search["bad_words_ids"] = [[index] for index in target.banned_ids]
+    write_json(folder / "generation_config.json", ids | search)
+
+    signs = {
+        "unk_token": target.tokens[target.unknown_id],
+        "eos_token": target.tokens[target.end_id],
+        "pad_token": _PADDING,
+    }
+    languages = {"source_lang": config.data.source_language, "target_lang": config.data.target_language}
+    options = {"model_max_length": longest, "clean_up_tokenization_spaces": False}
+    write_json(
+        folder / "tokenizer_config.json", family.write_tokenizer(tokenizers, folder) | signs | languages | options
+    )
+    _write_weights(trained, family, settings["tie_word_embeddings"], folder / "model.safetensors")
+
+
+def _family_of(trained: Trained) -> Family:
+    model, tokenizers = trained.config.model, trained.tokenizers
+    obstacles = {
+        family: [
+            *(
+                f"`model.{key}: {str(getattr(model, key)).lower()}`"
+                for key, value in family.fixed.items()
+                if getattr(model, key) != value
+            ),
+            *family.obstacles(model, tokenizers),
+        ]
+        for family in FAMILIES.values()
+    }
+    nearest = min(obstacles, key=lambda family: len(obstacles[family]))
+    found, sides = obstacles[nearest], (tokenizers.source, tokenizers.target)
+    found += ["a vocabulary without SentencePiece"] * any(side.model is None for side in sides)
+    found += [f"a vocabulary without {_PADDING}"] * any(_PADDING not in side.tokens for side in sides)
+    found += ["`data.source_end_token: false`"] * (not tokenizers.source_end_token)
+    if found:
+        raise InputError(
+            f"`transformers` has no model like this one. The nearest is {nearest.title}, which cannot express "
+            f"{'; '.join(found)}. Export it in another --format, or fine-tune a model from `tfmp import_hf`."
+        )
+    return nearest
+
+
+def _write_weights(trained: Trained, family: Family, are_tied: bool, path: Path) -> None:
+    """Where config.json does not tie the tables, each is written under all of its names."""
+    theirs: Arrays = {}
+    for weight in family.weights(trained.config.model, trained.tokenizers.vocabulary):
+        parts = weight.split(trained.weights[weight.ours])
+        theirs |= dict(zip(weight.theirs, parts, strict=True)) | dict.fromkeys(
+            () if are_tied else weight.copies, parts[0]
+        )
+    write_arrays(theirs, path, {"format": "pt"})

@@ -1,0 +1,193 @@
+"""Marian, the architecture of the OPUS-MT models."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from tfmp.config import ModelConfig
+from tfmp.config.schema import Size
+from tfmp.data.token_table import TokenTable
+from tfmp.data.tokenizer import SHARED_MODEL, Tokenizer, Tokenizers, Vocabulary
+from tfmp.errors import InputError
+from tfmp.huggingface.family import Arrays, Family, TheirTokenizer, Weight, attention, dense, norm, tables, token_table
+from tfmp.huggingface.files import Theirs, TokenizerConfig, added_token, read_json, read_piece_model, write_json
+from tfmp.kernels.sinusoids import position_table
+
+_ACTIVATIONS = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "silu": "swish",
+    "swish": "swish",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+_SIDES = ("source", "target")
+_FEWEST_POSITIONS = 512
+
+
+class _Config(Theirs):
+    """The defaults are those of `transformers`, whose older releases save only what differs from them."""
+
+    vocab_size: Size = 58101
+    decoder_vocab_size: Size | None = None
+    d_model: int = 1024
+    encoder_layers: int = 12
+    decoder_layers: int = 12
+    encoder_attention_heads: int = 16
+    decoder_attention_heads: int = 16
+    encoder_ffn_dim: int = 4096
+    decoder_ffn_dim: int = 4096
+    activation_function: Literal["relu", "gelu", "silu", "swish", "gelu_pytorch_tanh", "gelu_new"] = "gelu"
+    dropout: float = 0.1
+    attention_dropout: float = 0.0
+    activation_dropout: float = 0.0
+    scale_embedding: bool = False
+    share_encoder_decoder_embeddings: bool = True
+    tie_word_embeddings: bool = True
+    decoder_start_token_id: int = 58100
+    eos_token_id: int = 0
+
+
+class Marian(Family):
+    model_type, title, architecture = "marian", "Marian", "MarianMTModel"
+    fixed: ClassVar[dict[str, Any]] = {
+        "type": "transformer",
+        "positions": "marian",
+        "norm": "post",
+        "norm_type": "layer",
+        "norm_epsilon": 1e-5,
+        "gated_ffn": False,
+        "bias": True,
+        "scale_attention": True,
+        "scale_output": False,
+    }
+
+    def read_settings(self, folder: Path, weights: Arrays) -> dict[str, Any]:
+        theirs = read_json(path := folder / "config.json", _Config)
+        for key in ("attention_heads", "ffn_dim"):
+            if getattr(theirs, f"encoder_{key}") != getattr(theirs, f"decoder_{key}"):
+                raise InputError(
+                    f"{path}: `encoder_{key}` and `decoder_{key}` differ, and tfmp has one setting for both. "
+                    "Choose a model in which they agree."
+                )
+        ties = {(True, True): "all", (True, False): "inputs", (False, True): "target", (False, False): "none"}
+        return {
+            "encoder_layers": theirs.encoder_layers,
+            "decoder_layers": theirs.decoder_layers,
+            "hidden_size": theirs.d_model,
+            "ffn_size": theirs.encoder_ffn_dim,
+            "heads": theirs.encoder_attention_heads,
+            "activation": _ACTIVATIONS[theirs.activation_function],
+            "scale_embeddings": theirs.scale_embedding,
+            "tie_embeddings": ties[theirs.share_encoder_decoder_embeddings, theirs.tie_word_embeddings],
+            "output_bias": "final_logits_bias" in weights,
+            "dropout": theirs.dropout,
+            "attention_dropout": theirs.attention_dropout,
+            "ffn_dropout": theirs.activation_dropout,
+        }
+
+    def their_settings(self, model: ModelConfig, tokenizers: Tokenizers, max_length: int) -> dict[str, Any]:
+        return {
+            "vocab_size": len(tokenizers.source),
+            "decoder_vocab_size": len(tokenizers.target),
+            "d_model": model.hidden_size,
+            "encoder_layers": model.encoder_layers,
+            "decoder_layers": model.decoder_layers,
+            **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), model.heads),
+            **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), model.ffn_size),
+            "activation_function": {ours: theirs for theirs, ours in _ACTIVATIONS.items()}[model.activation],
+            "dropout": model.dropout,
+            "attention_dropout": model.attention_dropout,
+            "activation_dropout": model.ffn_dropout,
+            "scale_embedding": model.scale_embeddings,
+            "share_encoder_decoder_embeddings": not model.has_source_table,
+            "tie_word_embeddings": not model.has_output_table,
+            "max_position_embeddings": max(_FEWEST_POSITIONS, max_length),
+            "forced_eos_token_id": tokenizers.target.end_id,
+        }
+
+    def weights(self, model: ModelConfig, vocabulary: Vocabulary) -> Iterator[Weight]:
+        source = ["model.shared.weight"] * (not model.has_source_table) + ["model.encoder.embed_tokens.weight"]
+        names = {"source": source, "target": ["model.decoder.embed_tokens.weight"], "output": ["lm_head.weight"]}
+        yield from tables(names, model, vocabulary)
+        if model.output_bias:
+            yield Weight("output.bias", ("final_logits_bias",), (1, vocabulary.target_size))
+        for stack, depth in (("encoder", model.encoder_layers), ("decoder", model.decoder_layers)):
+            blocks = {"self_attention": "self_attn"} | (
+                {"cross_attention": "encoder_attn"} if stack == "decoder" else {}
+            )
+            for index in range(depth):
+                ours, theirs = f"{stack}.{index}", f"model.{stack}.layers.{index}"
+                for block, name in blocks.items():
+                    layers = [f"{theirs}.{name}.{part}_proj" for part in ("q", "k", "v", "out")]
+                    yield from attention(f"{ours}.{block}", layers, model)
+                    yield from norm(f"{ours}.{block}", f"{theirs}.{name}_layer_norm", model)
+                yield from dense(f"{ours}.ffn.inner", [f"{theirs}.fc1"], model.hidden_size, model.ffn_size, model)
+                yield from dense(f"{ours}.ffn.output", [f"{theirs}.fc2"], model.ffn_size, model.hidden_size, model)
+                yield from norm(f"{ours}.ffn", f"{theirs}.final_layer_norm", model)
+
+    def unused(self, model: ModelConfig, weights: Arrays) -> list[str]:
+        """A position table counts only if it is the usual one, to within the rounding of 16 bits."""
+
+        def is_usual(table: np.ndarray) -> bool:
+            usual = position_table(len(table), model.hidden_size, "marian") if table.ndim == 2 else None
+            return usual is not None and table.shape == usual.shape and np.allclose(table, usual, atol=2**-8)
+
+        positions = (f"model.{stack}.embed_positions.weight" for stack in ("encoder", "decoder"))
+        shared = ["model.shared.weight"] if model.has_source_table and "model.shared.weight" in weights else []
+        return [name for name in positions if name in weights and is_usual(weights[name])] + shared
+
+    def obstacles(self, model: ModelConfig, tokenizers: Tokenizers) -> Iterator[str]:
+        if model.attention_size != model.hidden_size:
+            yield f"`model.head_size: {model.head_size}`"
+        source, target = tokenizers.source, tokenizers.target
+        if source.end_id != target.end_id or source.tokens[source.unknown_id] != target.tokens[target.unknown_id]:
+            yield "an end or unknown token that differs between the sides"
+
+    def read_tokenizer(self, folder: Path) -> TheirTokenizer:
+        theirs, options = read_json(folder / "config.json", _Config), TokenizerConfig.of(folder)
+        signs, added = options.signs(), options.added_tokens(folder)
+        target_size = theirs.vocab_size if theirs.share_encoder_decoder_embeddings else theirs.decoder_vocab_size
+        sides: list[TokenTable] = []
+        for name, size in (
+            ("vocab.json", theirs.vocab_size),
+            ("target_vocab.json" if options.separate_vocabs else "vocab.json", target_size or theirs.vocab_size),
+        ):
+            ids = read_json(folder / name, dict[str, int])
+            tokens = {index: token for token, index in ids.items()}
+            if len(tokens) < len(ids):
+                raise InputError(f"{folder / name} gives two tokens the same id. Download it again.")
+            tokens |= {index: token for index, token in added.items() if token not in ids and index not in tokens}
+            known = set(tokens.values())
+            tags = [token for token in ids if _is_language_code(token)]
+            tags += [token for token in added.values() if token in known and token not in (*signs, *tags)]
+            start_id = min(theirs.decoder_start_token_id, size - 1) if not sides else theirs.decoder_start_token_id
+            sides.append(token_table(tokens, size, start_id, theirs.eos_token_id, signs[0], tags, folder))
+        models = {f"{side}.{SHARED_MODEL}": read_piece_model(folder / f"{side}.spm") for side in _SIDES}
+        return TheirTokenizer(models, *sides)
+
+    def write_tokenizer(self, tokenizers: Tokenizers, folder: Path) -> dict[str, Any]:
+        source, target = tokenizers.source, tokenizers.target
+        for name, side in zip(_SIDES, (source, target), strict=True):
+            assert side.model is not None
+            (folder / f"{name}.spm").write_bytes(side.model)
+        write_json(folder / "vocab.json", _ids_of(source))
+        if are_separate := source.tokens != target.tokens:
+            write_json(folder / "target_vocab.json", _ids_of(target))
+        tags = [tag for tag in (source.table.tags if source.table else ()) if not _is_language_code(tag)]
+        return {
+            "tokenizer_class": "MarianTokenizer",
+            "separate_vocabs": are_separate,
+            "added_tokens_decoder": {source.tokens.index(tag): added_token(tag, False) for tag in tags},
+        }
+
+
+def _is_language_code(token: str) -> bool:
+    """Such as >>deu<<, with which a source tells a multilingual model its target language."""
+    return len(token) > 4 and token.startswith(">>") and token.endswith("<<")
+
+
+def _ids_of(side: Tokenizer) -> dict[str, int]:
+    return {token: index for index, token in enumerate(side.tokens)}

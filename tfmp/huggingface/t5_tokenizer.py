@@ -1,0 +1,143 @@
+"""T5's tokenizer, which `transformers` saves as a SentencePiece model, as tokenizer.json, or as both."""
+
+import base64
+import binascii
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from tfmp.data.piece_model import UNIGRAM, Piece, PieceModel
+from tfmp.data.tokenizer import SHARED_MODEL, SPACE_MARK, Tokenizer, Tokenizers, load_piece_model
+from tfmp.errors import InputError
+from tfmp.huggingface.family import TheirTokenizer, token_table
+from tfmp.huggingface.files import (
+    AddedToken,
+    Theirs,
+    TokenizerConfig,
+    added_token,
+    read_json,
+    read_piece_model,
+    write_json,
+)
+
+_SIGNS = ["<pad>", "</s>", "<unk>"]  # at the ids that `transformers` takes for granted
+_SENTINEL, _UNUSED = re.compile(r"<extra_id_\d+>"), re.compile(r"<unused_\d+>")
+
+
+class _Unigram(Theirs):
+    type: Literal["Unigram"] = "Unigram"
+    vocab: list[tuple[str, float]]
+    byte_fallback: Literal[False] = False
+
+
+class _Normalizer(Theirs):
+    """`Strip` and `Replace` stand for SentencePiece's own treatment of spaces."""
+
+    type: Literal["Sequence", "Precompiled", "Strip", "Replace"]
+    normalizers: tuple["_Normalizer", ...] = ()
+    precompiled_charsmap: str | None = None
+    pattern: dict[Literal["Regex"], Literal[" {2,}"]] | None = None
+
+    def rules(self) -> str:
+        return self.precompiled_charsmap or "".join(step.rules() for step in self.normalizers)
+
+
+class _Numbered(AddedToken):
+    id: int
+
+
+class _TokenizerFile(Theirs):
+    model: _Unigram
+    normalizer: _Normalizer | None = None
+    added_tokens: tuple[_Numbered, ...] = ()
+
+
+def read(folder: Path, size: int, start_id: int, end_id: int) -> TheirTokenizer:
+    """From tokenizer.json where there is one, as `transformers` does."""
+    options = TokenizerConfig.of(folder)
+    signs, added = options.signs(), options.added_tokens(folder)
+    if (path := folder / "tokenizer.json").exists():
+        theirs = read_json(path, _TokenizerFile)
+        added |= {token.id: token.content for token in theirs.added_tokens}
+        pieces = [piece for piece, _ in theirs.model.vocab]
+        content = _piece_model(theirs, signs, set(added.values()) - set(signs), path)
+    else:
+        content = read_piece_model(folder / "spiece.model")
+        pieces = [piece.piece for piece in PieceModel.FromString(content).pieces]
+        added = {
+            len(pieces) + n: f"<extra_id_{options.extra_ids - 1 - n}>" for n in range(min(size, options.extra_ids))
+        } | added
+    tags = [token for token in added.values() if token not in signs and not _UNUSED.fullmatch(token)]
+    table = token_table(dict(enumerate(pieces)) | added, size, start_id, end_id, signs[0], tags, folder)
+    return TheirTokenizer({SHARED_MODEL: content}, table, table)
+
+
+def _piece_model(theirs: _TokenizerFile, signs: list[str], added: set[str], path: Path) -> bytes:
+    model = PieceModel()
+    model.trainer_spec.model_type, model.trainer_spec.unk_piece = UNIGRAM, signs[0]
+    for piece, score in theirs.model.vocab:
+        if piece not in added:
+            kind = Piece.UNKNOWN if piece == signs[0] else Piece.CONTROL if piece in signs else Piece.NORMAL
+            model.pieces.add(piece=piece, score=score, type=kind)
+    try:
+        model.normalizer_spec.precompiled_charsmap = base64.b64decode(
+            theirs.normalizer.rules() if theirs.normalizer else "", validate=True
+        )
+        load_piece_model(content := bytes(model.SerializeToString()), "")
+    except (binascii.Error, ValueError, InputError) as error:
+        raise InputError(f"{path} has pieces or rules that SentencePiece cannot load. Download it again.") from error
+    return content
+
+
+def obstacles(tokenizers: Tokenizers) -> Iterator[str]:
+    side = tokenizers.target
+    model = PieceModel.FromString(side.model or b"")
+    is_usual = side.tokens[:3] == _SIGNS and model.trainer_spec.model_type == UNIGRAM and not side.byte_ids
+    if tokenizers.source is not side or not is_usual or not model.normalizer_spec.remove_extra_whitespaces:
+        yield "any tokenizer but one unigram model without byte fallback, whose first ids are <pad>, </s> and <unk>"
+
+
+def write(side: Tokenizer, folder: Path) -> dict[str, Any]:
+    assert side.model is not None
+    model, tokens = PieceModel.FromString(side.model), list(side.tokens)
+    while _UNUSED.fullmatch(tokens[-1]):
+        tokens.pop()
+    scores, tags = {piece.piece: piece.score for piece in model.pieces}, side.table.tags if side.table else ()
+    # A tag that was added for fine-tuning is text, which decoding must keep.
+    added = {
+        index: added_token(token, token in _SIGNS or bool(_SENTINEL.fullmatch(token) or _UNUSED.fullmatch(token)))
+        for index, token in enumerate(tokens)
+        if token in _SIGNS or token in tags or token not in scores
+    }
+    rules = base64.b64encode(model.normalizer_spec.precompiled_charsmap).decode()
+    spaces = {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": "always", "split": True}
+    first, second, end = (
+        {kind: {"id": name, "type_id": 0}}
+        for kind, name in (("Sequence", "A"), ("Sequence", "B"), ("SpecialToken", "</s>"))
+    )
+    content = {
+        "version": "1.0",
+        "added_tokens": [{"id": index, **token} for index, token in added.items()],
+        "normalizer": {"type": "Precompiled", "precompiled_charsmap": rules} if rules else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [first, end],
+            "pair": [first, end, second, end],
+            "special_tokens": {"</s>": {"id": "</s>", "ids": [side.end_id], "tokens": ["</s>"]}},
+        },
+        "decoder": spaces,
+        "model": {
+            "type": "Unigram",
+            "unk_id": side.unknown_id,
+            "vocab": [[token, scores.get(token, 0.0)] for token in tokens],
+        },
+    }
+    write_json(folder / "tokenizer.json", content)
+    if (
+        list(scores) == tokens[: len(scores)]
+    ):  # which an extended vocabulary is not, as its new ids follow the sentinels
+        (folder / "spiece.model").write_bytes(side.model)
+    sentinels = [token for token in tokens if _SENTINEL.fullmatch(token)]
+    return {"tokenizer_class": "T5Tokenizer", "extra_ids": len(sentinels), "additional_special_tokens": sentinels[::-1]}

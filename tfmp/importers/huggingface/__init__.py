@@ -1,0 +1,1 @@
+"""Reads a model that `transformers` saved. No code from the model is run."""

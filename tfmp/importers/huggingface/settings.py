@@ -1,0 +1,75 @@
+"""What a model's settings say beside its architecture: its family, and how it is meant to be decoded."""
+
+from pathlib import Path
+from typing import Any
+
+from tfmp.data.token_table import TokenTable
+from tfmp.errors import InputError
+from tfmp.huggingface import FAMILIES, Family
+from tfmp.huggingface.files import Theirs, read_json
+from tfmp.logs import log
+
+# Settings of `generate` that change its output and that tfmp does not take over, each with the value that is no change.
+_NOT_CARRIED = {
+    **dict.fromkeys(("forced_bos_token_id", "begin_suppress_tokens", "sequence_bias")),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    "repetition_penalty": 1.0,
+    "do_sample": False,
+}
+
+
+class _Task(Theirs):
+    prefix: str = ""
+
+
+class Settings(Theirs, extra="allow"):
+    """Of config.json, which older models also keep their generation settings in, or of generation_config.json."""
+
+    model_type: str | None = None
+    auto_map: dict[str, Any] | None = None
+    prefix: str | None = None
+    task_specific_params: dict[str, _Task] | None = None
+    num_beams: int | None = None
+    length_penalty: float | None = None
+    bad_words_ids: list[list[int]] | None = None
+    suppress_tokens: list[int] | None = None
+
+    @classmethod
+    def of(cls, folder: Path) -> "Settings":
+        model = read_json(folder / "config.json", cls)
+        generation = read_json(folder / "generation_config.json", cls, cls())
+        return model.model_copy(update={key: value for key, value in generation if value is not None})
+
+    def family(self, name: str) -> Family:
+        if (family := FAMILIES.get(self.model_type or "")) is None:
+            kind = f"of the type {self.model_type!r}" if self.model_type else "whose config.json has no `model_type`"
+            known = " and ".join(f"{each.title} (`{each.model_type}`)" for each in FAMILIES.values())
+            raise InputError(f"{name} is a model {kind}, and tfmp imports {known}. Choose one of those.")
+        if self.auto_map:
+            raise InputError(
+                f"{name} brings its own code (`auto_map` in config.json), and tfmp runs none. "
+                f"Choose a plain {family.architecture}."
+            )
+        return family
+
+    def decoding(self, prefix: str | None) -> dict[str, Any]:
+        for key, neutral in _NOT_CARRIED.items():
+            if (value := getattr(self, key, None)) not in (None, neutral):
+                log.warning(f"The model asks for `{key}: {value}` when it generates. tfmp's search does without it.")
+        prefix = self.prefix if prefix is None else prefix
+        tasks = [task.prefix for name, task in (self.task_specific_params or {}).items() if name.startswith("translat")]
+        if prefix is None and any(tasks):
+            log.warning(
+                f"This model expects its task before each source, such as {tasks[0]!r}. Pass that as --source_prefix, "
+                "here or when you translate."
+            )
+        return {"source_prefix": prefix or None, "beam_size": self.num_beams, "length_penalty": self.length_penalty}
+
+    def with_bans(self, table: TokenTable) -> TokenTable:
+        """OPUS-MT bans its padding token, which was never trained and can score highest."""
+        words = [*(self.bad_words_ids or []), *([index] for index in self.suppress_tokens or [])]
+        single = [word[0] for word in words if len(word) == 1 and 0 <= word[0] < len(table.tokens)]
+        if len(single) < len(words):
+            log.warning("The model's `bad_words_ids` bans sequences of tokens. tfmp's search bans only single ones.")
+        banned = dict.fromkeys(table.tokens[index] for index in single if table.tokens[index] != table.end)
+        return table.model_copy(update={"banned": tuple(banned)})

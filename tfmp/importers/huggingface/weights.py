@@ -1,0 +1,56 @@
+"""Gives a checkpoint's weights tfmp's names and shapes. Each one is accounted for."""
+
+from pathlib import Path
+
+import numpy as np
+
+from tfmp.checkpoints.store import Arrays
+from tfmp.config import ModelConfig
+from tfmp.data.tokenizer import Vocabulary
+from tfmp.errors import InputError
+from tfmp.huggingface import Family
+from tfmp.logs import log
+
+_LISTED = 4
+
+
+def converted_weights(
+    theirs: Arrays, family: Family, model: ModelConfig, vocabulary: Vocabulary, folder: Path
+) -> Arrays:
+    def refusal(problem: str) -> InputError:
+        return InputError(
+            f"The checkpoint in {folder} {problem}. "
+            f"Give a {family.architecture} whose weights and config.json belong together."
+        )
+
+    left, ours, missing = dict(theirs), {}, []
+    for weight in family.weights(model, vocabulary):
+        copies = {name: left.pop(name) for name in weight.copies if name in left}
+        if copies:  # a tied table may be stored under any of its names
+            left.setdefault(weight.theirs[0], next(iter(copies.values())))
+        missing += [name for name in weight.theirs if name not in left]
+        parts = {name: left.pop(name) for name in weight.theirs if name in left}
+        for name, part in parts.items():
+            if part.shape != weight.shape:
+                raise refusal(f"has {name} in the shape {part.shape}, and its config.json calls for {weight.shape}")
+            if not np.isfinite(part).all():
+                raise refusal(f"has values in {name} that are not finite")
+        for name, copy in copies.items():
+            if not np.array_equal(copy, parts[weight.theirs[0]]):
+                raise refusal(
+                    f"has other values in {name} than in {weight.theirs[0]}, to which its config.json ties it"
+                )
+        if not missing:
+            ours[weight.ours] = weight.joined(list(parts.values()))
+    if missing:
+        raise refusal(f"lacks {_listed(missing)}")
+    unused = family.unused(model, left)
+    if extra := sorted(left.keys() - set(unused)):
+        raise refusal(f"has {_listed(extra)} left over, for which tfmp's {family.title} has no place")
+    if unused:
+        log.info(f"Leaving out {_listed(unused)}, which the model does not need")
+    return ours
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else "")

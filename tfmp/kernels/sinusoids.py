@@ -1,0 +1,18 @@
+"""The fixed tables that tell a Transformer where each token stands. It imports no framework."""
+
+import numpy as np
+
+
+def waves(size: int, layout: str) -> tuple[np.ndarray, np.ndarray, int]:
+    """Each column's frequency, whether it is a cosine, and the number of the first position."""
+    half = size // 2
+    frequencies = 10_000.0 ** (-np.arange(half) / (half - 1 if layout == "concatenated" else half))
+    if layout == "interleaved":
+        return np.repeat(frequencies, 2), np.arange(size) % 2 == 1, 0
+    return np.tile(frequencies, 2), np.arange(size) >= half, {"concatenated": 1, "marian": 0}[layout]
+
+
+def position_table(length: int, size: int, layout: str) -> np.ndarray:
+    frequencies, is_cosine, first = waves(size, layout)
+    angles = np.arange(first, first + length)[:, None] * frequencies
+    return np.where(is_cosine, np.cos(angles), np.sin(angles)).astype(np.float32)
