@@ -1,4 +1,4 @@
-"""Translating, scoring and evaluating files with a trained model."""
+"""Translating and scoring files with a trained model."""
 
 import io
 import itertools
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from tfmp.api.output_file import opened_output, refuse_writing_over
+from tfmp.api.target_prefixes import target_prefixes
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.trained import open_trained
 from tfmp.config import Corpus, DataConfig, load_config
@@ -22,13 +23,10 @@ from tfmp.data.readers.lines import line_groups
 from tfmp.data.readers.opening import open_bytes
 from tfmp.data.readers.records import DROPPED
 from tfmp.data.token_cache import in_chunks
-from tfmp.decoding.evaluation import EvaluationSet
-from tfmp.decoding.loaded import LoadedModel
-from tfmp.decoding.metrics import TextMetrics
+from tfmp.decoding.loaded import LoadedModel, require_n_best
 from tfmp.decoding.translation import Translation
 from tfmp.engines.choosing import choose_inference_runtime
-from tfmp.engines.runtime import ENGINE_NAMES
-from tfmp.errors import InputError
+from tfmp.engines.runtime import ENGINE_NAMES, Runtime
 from tfmp.hardware.cards import survey_cards
 from tfmp.logs import format_duration, log
 
@@ -37,20 +35,23 @@ from tfmp.logs import format_duration, log
 class ModelChoice:
     """Precision and device come from `settings` alone, however the model was trained."""
 
-    model_dir: Path
+    model_dirs: Sequence[Path]  # several make an ensemble
     checkpoint: str | None = None
     raw_weights: bool = False
     mixed_precision: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)  # top-level config keys
 
+    def runtime(self) -> Runtime:
+        return choose_inference_runtime(load_config([], flags=self.settings), self.mixed_precision, survey_cards())
+
     def load(self) -> LoadedModel:
-        runtime = choose_inference_runtime(load_config([], flags=self.settings), self.mixed_precision, survey_cards())
-        trained = open_trained(self.model_dir, self.checkpoint, self.raw_weights)
+        runtime = self.runtime()
+        members = [open_trained(folder, self.checkpoint, self.raw_weights) for folder in self.model_dirs]
         log.info(
-            f"Using {trained.description}, in {runtime.precision} with {ENGINE_NAMES[runtime.backend]} "
-            f"on the {runtime.device.upper()}"
+            f"Using {'the ensemble of ' * (len(members) > 1)}{' and '.join(each.description for each in members)}, "
+            f"in {runtime.precision} with {ENGINE_NAMES[runtime.backend]} on the {runtime.device.upper()}"
         )
-        return LoadedModel(trained, runtime)
+        return LoadedModel(members, runtime)
 
 
 def translate_file(
@@ -60,22 +61,27 @@ def translate_file(
     search: Mapping[str, Any],
     n_best: int,
     as_line: Callable[[list[Translation]], str],
+    target_prefix: Path | None = None,
 ) -> None:
     """From stdin and to stdout where there is no path. Lines are answered as they arrive."""
+    name = str(source or "stdin")
     with ExitStack() as files:
         stream = files.enter_context(open_bytes(source)) if source else sys.stdin.buffer
         refuse_writing_over(cast(IO[bytes], stream), output)
+        prefixes = files.enter_context(target_prefixes(target_prefix, source, output))
         loaded = model.load()
         settings = loaded.search_settings(search)
-        if n_best > settings.beam_size:
-            raise InputError(f"--n_best is {n_best}, more than the beam ({settings.beam_size}). Raise --beam_size.")
+        require_n_best(n_best, settings)
         write = files.enter_context(opened_output(output))
         done, seconds = 0, 0.0
-        for lines in line_groups(cast(io.BufferedIOBase, stream), str(source or "stdin")):
+        for lines in line_groups(cast(io.BufferedIOBase, stream), name):
             began = time.perf_counter()
-            results = loaded.decoder.translate(loaded.weights, lines, settings, first_line=done + 1)
+            results = loaded.decoder.translate(
+                loaded.weights, lines, settings, done + 1, prefixes.take(len(lines)), n_best
+            )
             done, seconds = done + len(lines), seconds + time.perf_counter() - began
             write("".join(as_line(found) + "\n" for found in results))
+        prefixes.require_end()
     log.info(
         f"Translated {done:,} line(s) in {format_duration(seconds)}, of which the first batch of each of "
         f"{len(loaded.decoder.shapes)} shape(s), compiling, took {format_duration(loaded.decoder.first_run_seconds)}"
@@ -111,7 +117,7 @@ def score_files(
     model: ModelChoice, files: PairFiles, prefix: str | None, most_tokens: int | None
 ) -> Iterator[list[float]]:
     """A stretch at a time, with NaN for a dropped row. Files that cannot all be scored are refused at the start."""
-    (corpus,), data = files.corpora(model.model_dir)
+    (corpus,), data = files.corpora(model.model_dirs[0])
     are_files = is_rereadable(corpus)
     if are_files:
         with collecting_doubts():
@@ -125,26 +131,6 @@ def score_files(
     done, prefix = 0, loaded.prefix_for(corpus.source_prefix if prefix is None else prefix)
     for chunk in itertools.chain(first, chunks):
         loaded.require_scorable(chunk, str(corpus), most_tokens, first_pair=done + 1)
-        scores = loaded.score([with_prefix(pair, prefix) for pair in chunk])
+        scores = loaded.score([with_prefix(pair, prefix) for pair in chunk], first_pair=done + 1)
         yield [math.nan if pair is DROPPED else score for pair, score in zip(chunk, scores, strict=True)]
         done += len(chunk)
-
-
-def evaluate_files(
-    model: ModelChoice, files: PairFiles, search: Mapping[str, Any], language: str | None, most_tokens: int | None
-) -> dict[str, Any]:
-    corpora, data = files.corpora(model.model_dir)
-    pairs, *others = ([pair for pair in read_bare_pairs(corpus, data) if pair is not DROPPED] for corpus in corpora)
-    if not pairs:
-        raise InputError(f"There are no pairs in {corpora[0]}. Give at least one.")
-    # The files can differ in their blank last lines alone.
-    references = [[*(target for _, target in each), *[""] * len(pairs)][: len(pairs)] for each in (pairs, *others)]
-    loaded = model.load()
-    loaded.require_scorable(pairs, str(corpora[0]), most_tokens)
-    if (language := language or corpora[0].output_language(data)) is None:
-        log.warning("The run states no target language to choose BLEU's tokeniser by. --target_language sets it.")
-    settings = loaded.search_settings({"source_prefix": corpora[0].source_prefix, **search})
-    prefix = settings.source_prefix or ""
-    prefixed = [with_prefix(pair, prefix) for pair in pairs]
-    evaluation = EvaluationSet(prefixed, loaded.tokenizers, TextMetrics(language, references[0]), references[1:])
-    return evaluation.evaluate(loaded.weights, loaded.scorer, loaded.decoder, settings, prefix)

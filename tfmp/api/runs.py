@@ -32,9 +32,11 @@ def export(
 ) -> None:
     if output_format != "ctranslate2" and quantization != "float32":
         raise InputError("--quantization applies to --format ctranslate2 only. Leave it out.")
+    if output_format == "saved_model" and backend == "jax":
+        raise InputError("TensorFlow writes a SavedModel, whichever engine trained the run. Leave out --backend.")
     trained = open_trained(model_dir, checkpoint, raw_weights)
-    if output_format == "keras":
-        open_engine(Runtime(choose_backend(backend)))
+    if output_format in ("keras", "saved_model"):
+        open_engine(Runtime(choose_backend(backend if output_format == "keras" else "tensorflow")))
     write_folder(trained, output_format, output_dir, quantization)
     log.info(f"Exported {trained.description}")
 

@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypedDict, Unpack
 
 from tfmp.checkpoints.trained import open_trained
 from tfmp.config import load_config
 from tfmp.data.readers import with_prefix
-from tfmp.decoding.loaded import LoadedModel
+from tfmp.decoding.loaded import LoadedModel, require_n_best
 from tfmp.decoding.translation import Translation
 from tfmp.engines.choosing import choose_inference_runtime
 from tfmp.engines.opening import as_guest, loaded_backend
@@ -27,36 +27,61 @@ class SearchOptions(TypedDict, total=False):
     source_prefix: str | None
     max_input_length: int | None
     max_output_length: int | None
+    sampling_topk: int | None
+    sampling_topp: float | None
+    sampling_temperature: float | None
+    seed: int | None
 
 
 class Translator:
-    """A run directory's model. The arguments mean what the flags of `tfmp translate` mean."""
+    """A run directory's model, or the ensemble of several. The arguments are the flags of `tfmp translate`."""
 
     def __init__(
         self,
-        model_dir: str | os.PathLike[str],
+        model_dir: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
         *,
         checkpoint: str | int | None = None,
         backend: str | None = None,
         device: str = "auto",
         precision: str = "fp32",
+        raw_weights: bool = False,
     ) -> None:
+        folders = [model_dir] if isinstance(model_dir, str | os.PathLike) else list(model_dir)
+        if not folders:
+            raise InputError("The list of run directories is empty. Give at least one.")
         wishes = {"backend": backend or loaded_backend(), "device": device, "precision": precision}
         with explaining_system_errors(), as_guest():
             runtime = choose_inference_runtime(load_config([], flags=wishes), False, survey_cards())
-            trained = open_trained(Path(model_dir), None if checkpoint is None else str(checkpoint))
-            self._loaded = LoadedModel(trained, runtime, configure=False)
+            choice = None if checkpoint is None else str(checkpoint)
+            members = [open_trained(Path(folder), choice, raw_weights) for folder in folders]
+            self._loaded = LoadedModel(members, runtime, configure=False)
 
-    def translate(self, lines: Iterable[str], **options: Unpack[SearchOptions]) -> list[str]:
-        """The best translation of each line."""
-        return [hypotheses[0].text for hypotheses in self.search(lines, **options)]
+    def translate(
+        self, lines: Iterable[str], *, target_prefix: Iterable[str] | None = None, **options: Unpack[SearchOptions]
+    ) -> list[str]:
+        """The best translation of each line. `target_prefix` has, for each line, the text that it must begin with."""
+        return [found[0].text for found in self.search(lines, target_prefix=target_prefix, **options)]
 
-    def search(self, lines: Iterable[str], **options: Unpack[SearchOptions]) -> list[list[Translation]]:
-        """Up to `beam_size` translations of each line, best first."""
-        loaded = self._loaded
+    def search(
+        self,
+        lines: Iterable[str],
+        *,
+        target_prefix: Iterable[str] | None = None,
+        n_best: int | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> list[list[Translation]]:
+        """Up to `n_best` translations of each line, best first. If unset, all of the beam's, or one draw."""
+        loaded, sources = self._loaded, _as_list(lines)
         settings = loaded.search_settings(options)
+        require_n_best(1 if n_best is None else n_best, settings)
+        prefixes = None if target_prefix is None else _as_list(target_prefix)
+        if prefixes is not None and len(prefixes) != len(sources):
+            raise InputError(
+                f"There are {len(sources)} lines and {len(prefixes)} target prefixes. Give one for each, or ''."
+            )
         with loaded.engine.own_settings():
-            return loaded.decoder.translate(loaded.weights, _as_list(lines), settings)
+            found = loaded.decoder.translate(loaded.weights, sources, settings, prefixes=prefixes, draws=n_best or 1)
+        return [hypotheses[:n_best] for hypotheses in found]
 
     def score(
         self,

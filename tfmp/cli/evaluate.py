@@ -1,12 +1,16 @@
-"""Measure loss, perplexity, BLEU and chrF on a pair of files."""
+"""Measure loss, perplexity, BLEU and chrF on a test set, and compare two runs."""
 
 import argparse
 import json
+from pathlib import Path
+from typing import Any
 
 from tfmp.cli.inference import add_model_flags, add_pair_flags, add_search_flags, model_choice, pair_files, search_flags
 from tfmp.cli.options import add_json_flag
+from tfmp.precisions import PRECISIONS
 
 _LABELS = {"bleu": "BLEU", "bleu_lowercase": "BLEU, lowercased", "chrf": "chrF"}
+_SIGNIFICANT = 0.05
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,14 +18,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_pair_flags(parser, several_targets=True)
     add_search_flags(parser)
     parser.add_argument("--target_language", metavar="CODE", help="picks BLEU's tokeniser; default: the run's")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="save the translations here")
+    group = parser.add_argument_group("comparison", "Tests by a paired bootstrap whether a difference could be chance.")
+    group.add_argument(
+        "--compare_to", type=Path, nargs="+", default=[], metavar="DIR", help="another run, or an ensemble"
+    )
+    group.add_argument(
+        "--compare_precision",
+        choices=[name for name in PRECISIONS if name != "fp8"],
+        help="the precision of the run to compare to, which may be the same run",
+    )
     add_json_flag(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    from tfmp.api.inference import evaluate_files
+    from tfmp.api.evaluate import EvaluateOptions, evaluate_files
 
-    model, search = model_choice(options), search_flags(options)
-    results = evaluate_files(model, pair_files(options), search, options.target_language, options.max_scored_length)
+    wishes = EvaluateOptions(
+        search_flags(options),
+        options.target_language,
+        options.max_scored_length,
+        options.output,
+        options.compare_to,
+        options.compare_precision,
+    )
+    results = evaluate_files(model_choice(options), pair_files(options), wishes)
     if options.json:
         print(json.dumps(results, indent=1))
         return
@@ -30,3 +51,20 @@ def run(options: argparse.Namespace) -> None:
     )
     for key, label in _LABELS.items():
         print(f"{label:17}{results[key]:.2f}  {results[f'{key}_signature']}")
+    if "comparison" in results:
+        _print_comparison(results)
+
+
+def _print_comparison(results: dict[str, Any]) -> None:
+    theirs, comparison = results["compared_to"], results["comparison"]
+    names = " and ".join(theirs["model_dir"])
+    print(f"\nAgainst {names} in {theirs['precision']}, by {comparison['resamples']:,} paired resamples:")
+    for key in ("bleu", "chrf"):
+        test = comparison[key]
+        verdict = "could be chance" if test["p_value"] >= _SIGNIFICANT else "is unlikely to be chance"
+        print(
+            f"{_LABELS[key]:17}{results[key]:.2f} \u00b1 {test['interval']:.2f} against {theirs[key]:.2f} \u00b1 "
+            f"{test['their_interval']:.2f}; the difference of {test['difference']:+.2f} "
+            f"{verdict} (p = {test['p_value']:.3f})"
+        )
+    print(f"{comparison['same_translations']:,} of the {results['pairs']:,} translations are the same.")

@@ -1,4 +1,4 @@
-"""Write a model for CTranslate2, Hugging Face's transformers or Keras, with its tokenizer."""
+"""Write a model for CTranslate2, Hugging Face's transformers, Keras or TensorFlow Serving, with its tokenizer."""
 
 import argparse
 from pathlib import Path
@@ -8,12 +8,14 @@ from tfmp.cli.options import add_checkpoint_flags
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_flags(parser)
-    parser.add_argument("--format", choices=("ctranslate2", "huggingface", "keras"), required=True)
+    parser.add_argument("--format", choices=("ctranslate2", "huggingface", "keras", "saved_model"), required=True)
     parser.add_argument("--output_dir", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
         "--quantization", choices=("float32", "float16", "int8"), default="float32", help="CTranslate2 only"
     )
-    parser.add_argument("--backend", choices=("tensorflow", "jax"), help="the export is the same with either")
+    parser.add_argument(
+        "--backend", choices=("tensorflow", "jax"), help="for --format keras, whose file is the same with either"
+    )
 
 
 def run(options: argparse.Namespace) -> None:

@@ -25,11 +25,15 @@ _SEARCH_FLAGS = (
     "source_prefix",
     "max_input_length",
     "max_output_length",
+    "sampling_topk",
+    "sampling_topp",
+    "sampling_temperature",
+    "seed",
 )
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    add_checkpoint_flags(parser)
+    add_checkpoint_flags(parser, ensembles=True)
     add_precision_flags(parser)
     add_device_flags(parser, replicas=False)
     parser.add_argument("--source_prefix", metavar="TEXT", help="put this before every source, as in '<2de> '")
@@ -46,6 +50,15 @@ def add_search_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--max_input_length", type=positive, metavar="N", help="translate longer lines in parts")
     group.add_argument("--max_output_length", type=positive, metavar="N", help="the most tokens in a translation")
+    group = parser.add_argument_group(
+        "sampling", "Any of the first three draws tokens at random, in place of searching."
+    )
+    group.add_argument("--sampling_topk", type=positive, metavar="K", help="draw from the K likeliest tokens")
+    group.add_argument("--sampling_topp", type=float, metavar="P", help="draw from the likeliest that add up to P")
+    group.add_argument(
+        "--sampling_temperature", type=float, metavar="T", help="1 follows the model; lower is more cautious"
+    )
+    group.add_argument("--seed", type=int, metavar="N", help="with a line's number, this decides its draw; default: 1")
 
 
 def add_pair_flags(parser: argparse.ArgumentParser, several_targets: bool = False) -> None:

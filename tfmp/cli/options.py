@@ -63,8 +63,11 @@ def add_precision_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--notf32", dest="tf32", action="store_const", const=False, help="do not")
 
 
-def add_checkpoint_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model_dir", type=Path, required=True, metavar="DIR", help="the run directory")
+def add_checkpoint_flags(parser: argparse.ArgumentParser, ensembles: bool = False) -> None:
+    kind: dict[str, Any] = {"help": "the run directory"}
+    if ensembles:
+        kind = {"nargs": "+", "help": "the run directory; several that share a tokenizer make an ensemble"}
+    parser.add_argument("--model_dir", type=Path, required=True, metavar="DIR", **kind)
     parser.add_argument(
         "--checkpoint",
         metavar="WHICH",

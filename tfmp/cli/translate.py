@@ -18,6 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, metavar="FILE", help="default: stdout")
     parser.add_argument("--n_best", type=positive, default=1, metavar="N", help="N translations a line, tab-separated")
     parser.add_argument("--with_scores", action="store_true", help="put its score and a tab before each translation")
+    parser.add_argument(
+        "--target_prefix",
+        type=Path,
+        action=Once,
+        metavar="FILE",
+        help="for each line, the text that its translation begins with",
+    )
     add_search_flags(parser)
 
 
@@ -27,7 +34,8 @@ def run(options: argparse.Namespace) -> None:
     def as_line(hypotheses: list["Translation"]) -> str:
         return "\t".join(_fields(hypotheses, options))
 
-    translate_file(model_choice(options), options.input, options.output, search_flags(options), options.n_best, as_line)
+    model, search = model_choice(options), search_flags(options)
+    translate_file(model, options.input, options.output, search, options.n_best, as_line, options.target_prefix)
 
 
 def _fields(hypotheses: list["Translation"], options: argparse.Namespace) -> Iterator[str]:

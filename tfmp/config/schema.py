@@ -301,6 +301,17 @@ class DecodingConfig(Section):
         "Stop once `beam_size` hypotheses have ended, though a live one could still win. A run that was stored without "
         "this key has it on, and so translates as it always has.",
     )
+    sampling_topk: Size | None = _key(
+        None, "Draw each token at random from this many of the likeliest, in place of searching."
+    )
+    sampling_topp: Annotated[float, Field(gt=0, le=1)] | None = _key(
+        None, "Draw each token from the fewest likeliest ones whose probabilities add up to this."
+    )
+    sampling_temperature: Annotated[float, Field(ge=1e-4, le=1e4)] | None = _key(
+        None,
+        "Draw each token at this temperature. At 1 it follows the model's probabilities, and lower is more cautious.",
+    )
+    seed: CountOrZero = _key(1, "With a line's number, this decides what sampling draws for it.")
     batch_size: Count = _key(128, "The most sentences translated at once.")
     source_prefix: str | None = _key(None, "Text that `translate`, `score` and `evaluate` put before every source.")
     max_input_length: Count | None = _key(
@@ -314,6 +325,10 @@ class DecodingConfig(Section):
     max_scored_length: Length = _key(
         4096, "`score` and `evaluate` refuse a side with more tokens than both this and `data.max_length`."
     )
+
+    @property
+    def is_sampling(self) -> bool:
+        return bool(self.sampling_topk or self.sampling_topp or self.sampling_temperature)
 
 
 class Config(Section):

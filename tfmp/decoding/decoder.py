@@ -1,81 +1,115 @@
-"""Translates lines in a bounded number of compiled shapes."""
+"""Translates lines: from text to searches, and from what they found back to text."""
 
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tfmp.config import DecodingConfig
-from tfmp.data.tokenizer import Tokenizers
+from tfmp.data.tokenizer import Tokenizer, Tokenizers
+from tfmp.decoding.batching import Batch, Batcher, Job, usual_limit
+from tfmp.decoding.beams import Found, Requests, Search
 from tfmp.decoding.long_lines import join_parts, split_line
-from tfmp.decoding.search import Search, beam_search
-from tfmp.decoding.translation import Translation
+from tfmp.decoding.predictor import Ensemble
+from tfmp.decoding.search import search_all
+from tfmp.decoding.shortlists import Sampling
+from tfmp.decoding.translation import Translation, not_finite
 from tfmp.engines.base import Engine, Group, Tensor
+from tfmp.errors import InputError
+from tfmp.kernels.tensors import shape_of
 from tfmp.logs import log
 from tfmp.models import TranslationModel
 
-_NARROWEST = 16
-_FEW_SENTENCES = 4  # a shape of its own, so that one typed line does not pay for a full batch
-_BLANK = Translation("", 0.0, 0.0)
-
 
 @dataclass(frozen=True)
-class _Found:
+class _Outcome:
     hypotheses: list[Translation]
     is_cut: bool
+    is_finite: bool
 
 
-def _usual_limit(source_length: int) -> int:
-    """Nearly every translation ends within this, and a search costs more the more room it has."""
-    return 2 * source_length + 10
+def search_of(settings: DecodingConfig, target: Tokenizer) -> Search:
+    sampling = None
+    if settings.is_sampling:
+        sampling = Sampling(settings.sampling_topk, settings.sampling_topp, settings.sampling_temperature or 1.0)
+    beams, banned = 1 if sampling else settings.beam_size, tuple(target.banned_ids)
+    return Search(beams, target.start_id, target.end_id, settings.length_penalty, settings.early_stop, banned, sampling)
 
 
 class Decoder:
+    """With several models, as their ensemble. Each call is given their weights."""
+
     def __init__(
         self,
         engine: Engine,
-        model: TranslationModel,
+        models: Sequence[TranslationModel],
         tokenizers: Tokenizers,
         trained_lengths: tuple[int, int],
         token_budget: int,
+        tolerates_overflow: bool = False,
     ) -> None:
         self.shapes: set[tuple[Any, ...]] = set()
         self.first_run_seconds = 0.0  # in the first batch of each shape, which compiles it
         self.before_batch: Callable[[], None] = lambda: None
         self._engine = engine
-        self._model = model
+        self._models = models
         self._tokenizers = tokenizers
         self._trained_input, self._trained_output = trained_lengths
         self._token_budget = token_budget
+        self._tolerates_overflow = tolerates_overflow  # with a warning, since an evaluation must not end a run
         self._has_warned_of_unknown = False
         self._searcher = functools.cache(self._compile_search)
 
     def translate(
-        self, weights: Group, lines: Sequence[str], settings: DecodingConfig, first_line: int = 1
+        self,
+        weights: Sequence[Group],
+        lines: Sequence[str],
+        settings: DecodingConfig,
+        first_line: int = 1,
+        prefixes: Sequence[str] | None = None,
+        draws: int = 1,
     ) -> list[list[Translation]]:
-        """Each line's hypotheses, best first."""
-        parts: list[list[int]] = []
-        parts_of_line = []
+        """Each line's hypotheses, best first, or `draws` of them when sampling. Each begins with the line's prefix."""
+        jobs: list[Job] = []
+        spans, prefixes, draws = [], prefixes or [""] * len(lines), draws if settings.is_sampling else 1
         encoded = self._tokenizers.source.encode(
             [line.strip() and (settings.source_prefix or "") + line for line in lines]
         )
-        for number, (line, ids) in enumerate(zip(lines, encoded, strict=True), first_line):
-            pieces = self._parts_of(line, ids, number, settings)
-            parts_of_line.append(range(len(parts), len(parts) + len(pieces)))
-            parts += [self._tokenizers.finish_source(piece) for piece in pieces]
+        for number, (line, ids, prefix) in enumerate(zip(lines, encoded, prefixes, strict=True), first_line):
+            first, prefix_ids = len(jobs), self._prefix_ids(prefix, number, settings)
+            for place, part in enumerate(self._parts_of(line, ids, number, settings)):
+                source_ids, forced = self._tokenizers.finish_source(part), [] if place else prefix_ids
+                limit = usual_limit(len(source_ids)) + len(forced)
+                jobs += [Job(source_ids, forced, _key(settings, number, place, draw), limit) for draw in range(draws)]
+            spans.append(slice(first, len(jobs)))
         with self._engine.explaining_memory_errors("Lower --batch_size (`decoding.batch_size`) or --beam_size."):
-            found = self._search_parts(weights, parts, settings)
-        cut = [number for number, span in enumerate(parts_of_line, first_line) if any(found[i].is_cut for i in span)]
-        if cut:
-            log.warning(
-                f"The translation of line {cut[0]}{f' and of {len(cut) - 1:,} more' * (len(cut) > 1)} reached the "
-                "length limit, and may be cut short. Unless it is repeating itself, raise --max_output_length "
-                "(`decoding.max_output_length`)."
+            outcomes = self._search_twice(weights, jobs, settings)
+        by_line = [outcomes[span] for span in spans]
+        self._tell_of_trouble(by_line, first_line)
+        return [
+            _join(
+                [[h for each in found[at : at + draws] for h in each.hypotheses] for at in range(0, len(found), draws)]
             )
-        return [_join([found[part].hypotheses for part in span]) for span in parts_of_line]
+            or [Translation(_as_one_line(prefix), 0.0, 0.0)]
+            for found, prefix in zip(by_line, prefixes, strict=True)
+        ]
+
+    def _prefix_ids(self, prefix: str, number: int, settings: DecodingConfig) -> list[int]:
+        if not prefix.strip():
+            return []
+        target = self._tokenizers.target
+        (ids,) = target.encode([prefix])
+        if len(ids) > (settings.max_output_length or len(ids)):
+            raise InputError(
+                f"The target prefix of line {number} has {len(ids):,} tokens, over --max_output_length "
+                f"({settings.max_output_length:,}). Shorten it, or raise that limit."
+            )
+        if (written := target.decode(ids)) != prefix:
+            log.warning(f"This model's tokenizer writes the target prefix of line {number} as {written!r:.80}.")
+        return ids
 
     def _parts_of(self, line: str, ids: list[int], number: int, settings: DecodingConfig) -> list[list[int]]:
         tokenizer, length = self._tokenizers.source, len(ids) + self._tokenizers.source_end_token
@@ -103,76 +137,77 @@ class Decoder:
         )
         return parts
 
-    def _search_parts(self, weights: Group, parts: list[list[int]], settings: DecodingConfig) -> dict[int, _Found]:
+    def _tell_of_trouble(self, by_line: list[list[_Outcome]], first_line: int) -> None:
+        numbered = list(enumerate(by_line, first_line))
+        if broken := [number for number, found in numbered if not all(each.is_finite for each in found)]:
+            error = not_finite(f"line {broken[0]}", self._engine.runtime.precision)
+            if not self._tolerates_overflow:
+                raise error
+            log.warning(str(error))
+        if cut := [number for number, found in numbered if any(each.is_cut for each in found)]:
+            log.warning(
+                f"The translation of line {cut[0]}{f' and of {len(cut) - 1:,} more' * (len(cut) > 1)} reached the "
+                "length limit, and may be cut short. Unless it is repeating itself, raise --max_output_length "
+                "(`decoding.max_output_length`)."
+            )
+
+    def _search_twice(self, weights: Sequence[Group], jobs: list[Job], settings: DecodingConfig) -> list[_Outcome]:
         """First within the usual limit, and then once more, with all the room allowed, where that was too little."""
         asked = settings.max_output_length and settings.max_output_length + 1
         longest = asked or self._trained_output
-        most_rows = min(settings.batch_size, _FEW_SENTENCES) if len(parts) <= _FEW_SENTENCES else settings.batch_size
-
-        def search(limits: dict[int, int]) -> Iterator[tuple[int, _Found]]:
-            for members, source_ids, room in self._batches(parts, limits, most_rows, settings.beam_size):
-                self.before_batch()
-                row_limits = np.zeros(len(source_ids), np.int32)
-                row_limits[: len(members)] = [limits[index] for index in members]
-                yield from zip(members, self._search(weights, source_ids, row_limits, room, settings), strict=False)
-
-        usual = {index: _usual_limit(len(part)) for index, part in enumerate(parts)}
-        found = dict(search({index: min(limit, asked or limit) for index, limit in usual.items()}))
-        for index, again in search({i: longest for i, limit in usual.items() if found[i].is_cut and limit < longest}):
+        outcomes = self._search(
+            weights, [replace(job, limit=min(job.limit, asked or job.limit)) for job in jobs], settings
+        )
+        cut = [index for index, job in enumerate(jobs) if outcomes[index].is_cut and job.limit < longest]
+        for index, again in zip(
+            cut, self._search(weights, [replace(jobs[i], limit=longest) for i in cut], settings), strict=True
+        ):
             # One that outgrows all that the model was trained on is a loop, and more of it would be no better.
             if asked or not again.is_cut:
-                found[index] = again
-        return found
+                outcomes[index] = again
+        return outcomes
 
-    def _batches(
-        self, parts: list[list[int]], limits: dict[int, int], most_rows: int, beams: int
-    ) -> Iterator[tuple[list[int], np.ndarray, int]]:
-        """Which parts each batch holds, their ids, and the room for their translations."""
-        waiting = sorted(limits, key=lambda index: -len(parts[index]))
-        while waiting:
-            width = max(_NARROWEST, 1 << (len(parts[waiting[0]]) - 1).bit_length())
-            room = max(_usual_limit(width), limits[waiting[0]])
-            rows = max(1, min(most_rows, 4 * self._token_budget // ((room - 10) // 2 * max(4, beams))))
-            members, waiting = waiting[:rows], waiting[rows:]
-            source_ids = np.full((rows, width), -1, np.int32)
-            for row, index in enumerate(members):
-                source_ids[row, : len(parts[index])] = parts[index]
-            yield members, source_ids, room
+    def _search(self, weights: Sequence[Group], jobs: list[Job], settings: DecodingConfig) -> list[_Outcome]:
+        search = search_of(settings, self._tokenizers.target)
+        outcomes: dict[int, _Outcome] = {}
+        batcher = Batcher(settings.batch_size, search.beams, self._token_budget, self._engine.compiles_each_shape)
+        for batch in batcher.batches(jobs):
+            self.before_batch()
+            found = self._run(weights, batch, search)
+            outcomes |= {
+                index: self._outcome(Found(*(x[row] for x in found))) for row, index in enumerate(batch.members)
+            }
+        return [outcomes[index] for index in range(len(jobs))]
 
-    def _search(
-        self, weights: Group, source_ids: np.ndarray, limits: np.ndarray, room: int, settings: DecodingConfig
-    ) -> list[_Found]:
-        options = (settings.beam_size, settings.length_penalty, settings.early_stop, room)
+    def _run(self, weights: Sequence[Group], batch: Batch, search: Search) -> Found:
+        # Sizes travel as the shapes of arrays, which is how a compiled program knows them.
+        arrays = (*batch.arrays, np.zeros((batch.slots, batch.intake), np.int32))
         began = time.perf_counter()
-        ended = self._engine.fetch(self._searcher(*options)(weights, *self._engine.put((source_ids, limits))))
-        if (shape := (*source_ids.shape, *options)) not in self.shapes:
+        found = self._engine.fetch(self._searcher(search)(list(weights), *self._engine.put(arrays)))
+        if (shape := (search, *(x.shape for x in arrays if self._engine.compiles_each_shape))) not in self.shapes:
             self.shapes.add(shape)
             self.first_run_seconds += time.perf_counter() - began
-        columns = (ended[key].tolist() for key in ("ids", "lengths", "log_probabilities", "scores"))
+        return Found(*found)
+
+    def _outcome(self, found: Found) -> _Outcome:
         hypotheses = [
-            [
-                Translation(_as_one_line(self._tokenizers.target.decode(ids[: length - 1])), log_probability, score)
-                for ids, length, log_probability, score in zip(*sentence, strict=True)
-                if length
-            ]
-            for sentence in zip(*columns, strict=True)
+            Translation(_as_one_line(self._tokenizers.target.decode(ids[: length - 1])), log_probability, score)
+            for ids, length, log_probability, score in zip(*(x.tolist() for x in found[:4]), strict=True)
+            if length
         ]
-        return list(map(_Found, hypotheses, ended["is_cut"].tolist()))
+        return _Outcome(hypotheses, bool(found.is_cut), bool(found.is_finite))
 
-    def _compile_search(self, beams: int, length_penalty: float, early_stop: bool, length: int) -> Any:
-        model, target = self._model, self._tokenizers.target
+    def _compile_search(self, search: Search) -> Any:
+        def run(weights: list[Group], *arrays: Tensor) -> Found:
+            slots, intake = shape_of(arrays[-1])
+            return search_all(Ensemble(self._models, weights), Requests(*arrays[:-1]), slots, intake, search)
 
-        def search(weights: Group, source_ids: Tensor, limits: Tensor) -> Group:
-            with model.using(weights):
-                first = model.start_decoding(source_ids, beams, length)
+        return self._engine.compile_for_any_size(run)
 
-                def next_token(ids: Tensor, state: Group, position: Tensor) -> tuple[Tensor, Group]:
-                    return model.decode_step(ids, replace(first, position=position, state=state), length)
 
-                options = Search(beams, length, target.start_id, target.end_id, length_penalty, early_stop)
-                return beam_search(next_token, first.state, limits, options)
-
-        return self._engine.compile(search)
+def _key(settings: DecodingConfig, *place: int) -> int:
+    """A draw depends on the seed and its place in the input alone."""
+    return int(np.random.SeedSequence([settings.seed, *place]).generate_state(1)[0] >> 1) if settings.is_sampling else 0
 
 
 def _as_one_line(text: str) -> str:
@@ -182,7 +217,7 @@ def _as_one_line(text: str) -> str:
 
 def _join(parts: list[list[Translation]]) -> list[Translation]:
     if len(parts) < 2:
-        return parts[0] if parts else [_BLANK]
+        return parts[0] if parts else []
     return [
         Translation(
             join_parts([part.text for part in same_rank]),

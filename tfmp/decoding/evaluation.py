@@ -30,20 +30,23 @@ class EvaluationSet:
         self._text_metrics = text_metrics
 
     def evaluate(
-        self, weights: Group, scorer: Scorer, decoder: "Decoder", settings: DecodingConfig, prefix: str = ""
-    ) -> dict[str, Any]:
-        """The loss is in nats a target token, with no label smoothing. The sources already begin with `prefix`."""
+        self, weights: Sequence[Group], scorer: Scorer, decoder: "Decoder", settings: DecodingConfig, prefix: str = ""
+    ) -> tuple[dict[str, Any], list[str]]:
+        """The results and any translations. The sources already begin with `prefix`.
+
+        The loss is in nats a target token, with no label smoothing.
+        """
         loss = -float(scorer.score(weights, self.encoded).sum()) / sum(len(target) for _, target in self.encoded)
         results = {"pairs": len(self.pairs), "loss": loss, "perplexity": math.exp(min(loss, 700))}
         if self._text_metrics is None:
-            return results | {"bleu": None, "chrf": None}
+            return results | {"bleu": None, "chrf": None}, []
         sources, references = zip(*self.pairs, strict=True)
         bare, settings = (
             [text.removeprefix(prefix) for text in sources],
             settings.model_copy(update={"source_prefix": prefix}),
         )
         best = [hypotheses[0].text for hypotheses in decoder.translate(weights, bare, settings)]
-        return results | self._text_metrics.measure(best, references, *self._more_references)
+        return results | self._text_metrics.measure(best, references, *self._more_references), best
 
 
 def describe_evaluation(results: dict[str, Any], before: Mapping[str, float]) -> str:

@@ -1,5 +1,6 @@
-"""A trained model on a device, ready to translate and score."""
+"""A trained model, or an ensemble of them, on a device, ready to translate and score."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from tfmp.checkpoints.trained import Trained
 from tfmp.config import DecodingConfig, load_config
 from tfmp.decoding.scorer import Scorer, encode_pairs
+from tfmp.decoding.translation import not_finite
 from tfmp.engines import Runtime, open_engine
 from tfmp.engines.remedies import cuda_remedy
 from tfmp.errors import HardwareError, InputError
@@ -14,12 +16,14 @@ from tfmp.logs import log
 
 _SCORING_SLOTS = 2048
 _MOST_TOKENS_A_CHARACTER = 5  # its four bytes, and the space that is put before a line
-# On a CPU, a larger batch loses more to copying its cache than it gains in the matmuls.
-_SEARCH_SLOTS = {"gpu": 16_384, "cpu": 512}
+# On a CPU, a larger batch loses more by outgrowing the processor's caches than it gains in the matmuls.
+SEARCH_BUDGET = {"gpu": 16_384, "cpu": 2048}
 
 
 class LoadedModel:
-    def __init__(self, trained: Trained, runtime: Runtime, configure: bool = True) -> None:
+    def __init__(self, members: Sequence[Trained], runtime: Runtime, configure: bool = True) -> None:
+        """The first member's settings hold for all."""
+        _require_one_tokenizer(members)
         try:
             self.engine = open_engine(replace(runtime, replicas=1, shares_card=True), configure)
         except HardwareError as error:
@@ -28,19 +32,24 @@ class LoadedModel:
         from tfmp.models.model import build_model
 
         self._has_told_of_prefixes = False
-        self.config, self.tokenizers = trained.config, trained.tokenizers
-        self.model = build_model(self.config.model, self.tokenizers.vocabulary, runtime.precision)
+        self._members = [(member.description, member.config) for member in members]
+        self.config, self.tokenizers = members[0].config, members[0].tokenizers
+        models = [build_model(member.config.model, self.tokenizers.vocabulary, runtime.precision) for member in members]
         with self.engine.explaining_memory_errors("Free the GPU, or pass --device cpu."):
-            self.weights = self.engine.put(trained.weights)
-        data = self.config.data
-        self.decoder = Decoder(
-            self.engine, self.model, self.tokenizers, data.length_limits, _SEARCH_SLOTS[runtime.device]
-        )
-        self.scorer = Scorer(self.engine, self.model, data.max_length, _SCORING_SLOTS)
+            self.weights = self.engine.put([member.weights for member in members])
+        source, target = map(min, zip(*(member.config.data.length_limits for member in members), strict=True))
+        self.decoder = Decoder(self.engine, models, self.tokenizers, (source, target), SEARCH_BUDGET[runtime.device])
+        self.scorer = Scorer(self.engine, models, self.config.data.max_length, _SCORING_SLOTS)
 
     def prefix_for(self, given: str | None) -> str:
         """What is put before each source. A model that was always trained with one is lost without it."""
         prefix = self.config.decoding.source_prefix if given is None else given
+        for name, config in self._members if given is None else ():
+            if (config.decoding.source_prefix or "") != (prefix or ""):
+                raise InputError(
+                    f"{name} has the source prefix {config.decoding.source_prefix or ''!r}, and the first model has "
+                    f"{prefix or ''!r}. Pass the one for all of them as --source_prefix."
+                )
         trained = dict.fromkeys(corpus.source_prefix for corpus in self.config.data.train)
         if prefix is None and trained and all(trained) and not self._has_told_of_prefixes:
             self._has_told_of_prefixes = True
@@ -49,14 +58,27 @@ class LoadedModel:
             )
         return prefix or ""
 
-    def score(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
-        return [float(score) for score in self.scorer.score(self.weights, encode_pairs(self.tokenizers, pairs))]
+    def score(self, pairs: Sequence[tuple[str, str]], first_pair: int = 1) -> list[float]:
+        scores = self.scorer.score(self.weights, encode_pairs(self.tokenizers, pairs)).tolist()
+        for number, score in enumerate(scores, first_pair):
+            if not math.isfinite(score):
+                raise not_finite(f"pair {number}", self.engine.runtime.precision)
+        return list(scores)
 
     def search_settings(self, changes: Mapping[str, Any]) -> DecodingConfig:
-        """The run's own, but for the changes that are not None."""
+        """The run's own, but for the changes that are not None. Asking for a beam turns the run's sampling off."""
         given = {key: value for key, value in changes.items() if value is not None}
         given["source_prefix"] = self.prefix_for(changes.get("source_prefix"))
-        return load_config([], flags={"decoding": self.config.decoding.model_dump() | given}).decoding
+        own = self.config.decoding.model_dump()
+        own = {key: value for key, value in own.items() if not (key.startswith("sampling_") and "beam_size" in given)}
+        settings = load_config([], flags={"decoding": own | given}).decoding
+        if settings.is_sampling and given.get("beam_size", 1) > 1:
+            raise InputError(
+                "Sampling draws tokens in place of a beam search. Leave out --beam_size; --n_best N gives N draws."
+            )
+        if "seed" in given and not settings.is_sampling:
+            log.warning("--seed has no effect on a search. To sample, pass --sampling_topk or another --sampling flag.")
+        return settings
 
     def require_scorable(
         self, pairs: Iterable[tuple[str, str]], name: str, most_tokens: int | None = None, first_pair: int = 1
@@ -73,3 +95,21 @@ class LoadedModel:
                         f"Pair {number} of {name} has {length + 1:,} tokens on one side, over --max_scored_length "
                         f"({limit:,}). Split it into sentences, or raise that limit if there is memory for it."
                     )
+
+
+def _require_one_tokenizer(members: Sequence[Trained]) -> None:
+    first = members[0]
+    for member in members[1:]:
+        if member.tokenizers.digest != first.tokenizers.digest:
+            raise InputError(
+                f"The models of an ensemble must share one tokenizer, and {member.description} has another than "
+                f"{first.description}. Train the others with the first's, as `data.sentencepiece_model`, or fine-tune "
+                "them from one parent."
+            )
+
+
+def require_n_best(n_best: int, settings: DecodingConfig) -> None:
+    if n_best < 1:
+        raise InputError(f"--n_best is {n_best}. Make it at least 1.")
+    if n_best > settings.beam_size and not settings.is_sampling:
+        raise InputError(f"--n_best is {n_best}, more than the beam ({settings.beam_size}). Raise --beam_size.")

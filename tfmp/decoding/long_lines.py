@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from tfmp.data.tokenizer import Tokenizer
 
-_CLOSERS = "\"')\\]\u00bb\u201d\u2019\u300d\u300f\uff09"
+# The SavedModel follows the same rules, in tfmp/export/saved_model/long_lines.py.
+CLOSERS = "[\"')\\]\u00bb\u201d\u2019\u300d\u300f\uff09]"
+SPACED_ENDS, UNSPACED_ENDS = "[!?\u061f\u0964]", "[\u3002\uff01\uff1f]"
+UNSPACED = "[\u3000-\u9fff\uff00-\uff9f]"
 # A full stop ends no sentence after a short word with a capital, as in "Dr.", or after a short number.
-_SENTENCE_END = re.compile(
-    rf"(?:(?<!\b[A-Z\d])(?<!\b[A-Z\d][a-z\d])(?<!\bMrs)\.|[!?\u061f\u0964])[{_CLOSERS}]*\s+"
-    rf"|[\u3002\uff01\uff1f]+[{_CLOSERS}]*\s*"
-)
-_UNSPACED = re.compile("[\u3000-\u9fff\uff00-\uff9f]")
+ABBREVIATIONS = ((r"[A-Z\d]",), (r"[A-Z\d]", r"[a-z\d]"), ("M", "r", "s"))
+_FULL_STOP = "".join(rf"(?<!\b{''.join(letters)})" for letters in ABBREVIATIONS) + r"\."
+_SENTENCE_END = re.compile(rf"(?:{_FULL_STOP}|{SPACED_ENDS}){CLOSERS}*\s+|{UNSPACED_ENDS}+{CLOSERS}*\s*")
 
 
 def split_line(line: str, tokenizer: Tokenizer, most_tokens: int, prefix: str = "") -> list[list[int]]:
@@ -26,7 +27,7 @@ def join_parts(parts: Sequence[str]) -> str:
     """With a space between them, but for Chinese and Japanese, which have none."""
     text = parts[0]
     for part in parts[1:]:
-        text += part if _UNSPACED.match(text[-1:]) and _UNSPACED.match(part) else f" {part}"
+        text += part if re.match(UNSPACED, text[-1:]) and re.match(UNSPACED, part) else f" {part}"
     return text
 
 

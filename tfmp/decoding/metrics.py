@@ -9,10 +9,12 @@ from typing import Any
 
 import langcodes
 from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.significance import PairedTest
 
 from tfmp.errors import InputError
 from tfmp.logs import log
 
+_RESAMPLES = 1000
 # By ISO 15924 script. BLEU's usual tokeniser splits on spaces, which these go without, or nearly so.
 _TOKENISERS = {
     **dict.fromkeys(("Hans", "Hant", "Hani"), "zh"),
@@ -80,3 +82,18 @@ class TextMetrics:
             results[name] = metric.corpus_score(list(translations), list(map(list, references))).score
             results[f"{name}_signature"] = str(metric.get_signature())
         return results
+
+    def compare(
+        self, ours: Sequence[str], theirs: Sequence[str], references: Sequence[Sequence[str]]
+    ) -> dict[str, Any]:
+        """By sacreBLEU's paired bootstrap. A p-value is how often chance alone would give so large a difference."""
+        systems: list[tuple[str, Sequence[str]]] = [("theirs", list(theirs)), ("ours", list(ours))]
+        named = {name: self._metrics[name] for name in ("bleu", "chrf")}
+        outcomes: Any = PairedTest(systems, named, list(map(list, references)), "bs", _RESAMPLES)()[1]
+        comparison: dict[str, Any] = {"resamples": _RESAMPLES, "same_translations": sum(map(str.__eq__, ours, theirs))}
+        for name, (before, after) in zip(named, list(outcomes.values())[1:], strict=True):
+            # For equal scores sacreBLEU can count no resample as further apart, and then gives its smallest p-value.
+            p_value = 1.0 if after.score == before.score else float(after.p_value)
+            intervals = {"interval": float(after.ci), "their_interval": float(before.ci)}
+            comparison[name] = {"difference": after.score - before.score, "p_value": p_value, **intervals}
+        return comparison

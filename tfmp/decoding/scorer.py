@@ -25,20 +25,21 @@ def encode_pairs(tokenizers: Tokenizers, pairs: Sequence[tuple[str, str]]) -> li
 
 
 class Scorer:
-    def __init__(self, engine: Engine, model: "TranslationModel", width: int, token_budget: int) -> None:
+    def __init__(self, engine: Engine, models: Sequence["TranslationModel"], width: int, token_budget: int) -> None:
         self.shapes: set[tuple[int, int]] = set()
         self.before_batch: Callable[[], None] = lambda: None
         self._engine = engine
         self._width = width
         self._token_budget = token_budget
 
-        def score(weights: Group, rows: Tensor) -> Tensor:
-            with model.using(weights):
-                return model.score(rows)
+        def score(weights: list[Group], rows: Tensor) -> Tensor:
+            from tfmp.decoding.predictor import Ensemble  # imports Keras, so after the engine
+
+            return Ensemble(models, weights).score(rows)
 
         self._score = engine.compile(score)
 
-    def score(self, weights: Group, pairs: Sequence[EncodedPair]) -> np.ndarray:
+    def score(self, weights: Sequence[Group], pairs: Sequence[EncodedPair]) -> np.ndarray:
         """Each pair's summed log-probability in nats, end token included."""
         by_width = defaultdict(list)
         for index, pair in enumerate(pairs):
@@ -54,7 +55,7 @@ class Scorer:
         """The training width, doubled as often as the pair needs."""
         return self._width << ((max(map(len, pair)) - 1) // self._width).bit_length()
 
-    def _score_packed(self, weights: Group, pairs: list[EncodedPair], width: int) -> np.ndarray:
+    def _score_packed(self, weights: Sequence[Group], pairs: list[EncodedPair], width: int) -> np.ndarray:
         lengths = np.array([[len(source), len(target)] for source, target in pairs])
         packing = pack(lengths[:, 0], lengths[:, 1], width, seeded(0))
         shape = (max(1, self._token_budget // width), width)
@@ -66,7 +67,7 @@ class Scorer:
             chosen = packing.order[starts[0] : starts[-1]]
             sources, targets = zip(*(pairs[index] for index in chosen), strict=True)
             rows = rows_from_pairs(sources, targets, shape, np.repeat(np.arange(len(starts) - 1), np.diff(starts)))
-            by_token = self._engine.fetch(self._score(weights, self._engine.put(rows)))
+            by_token = self._engine.fetch(self._score(list(weights), self._engine.put(rows)))
             real = by_token[rows[:, Plane.TARGET_SEGMENTS] > 0].astype(np.float64)
             scores[chosen] = np.add.reduceat(real, np.cumsum(lengths[chosen, 1]) - lengths[chosen, 1])
         return scores

@@ -1,120 +1,91 @@
-"""Beam search as one loop on the device, over any function that gives next-token log-probabilities."""
+"""The search, as one loop on the device. It works on a few sentences at a time, and one that ends gives up its slot."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import keras
 from keras import ops
 
-from tfmp.engines.base import Group
-from tfmp.kernels.interface import Tensor
-from tfmp.kernels.tensors import MASKED, to_float32
-
-# (ids [sentences, beams], state, position) to (log-probabilities [sentences * beams, vocabulary], state)
-NextToken = Callable[[Tensor, Group, Tensor], tuple[Tensor, Group]]
-
-
-@dataclass(frozen=True)
-class Search:
-    beams: int
-    length: int  # of the output buffer
-    start_id: int
-    end_id: int
-    length_penalty: float
-    early_stop: bool = False  # end a sentence once `beams` have ended, whatever is still alive
+from tfmp.decoding.beams import Beams, Found, Requests, Search, extend_beams, start_beams
+from tfmp.decoding.predictor import Predictor, States
+from tfmp.decoding.shortlists import pick
+from tfmp.engines.base import Tensor
+from tfmp.kernels.bridges import bridge
+from tfmp.kernels.tensors import shape_of, to_float32
+from tfmp.models.context import DecodeSizes, DecodeState
 
 
-def beam_search(next_token: NextToken, state: Group, limits: Tensor, search: Search) -> Group:
-    """Each sentence's hypotheses, best first: `ids`, `lengths`, `log_probabilities` and `scores`.
+class _Pool(NamedTuple):
+    beams: Beams
+    states: States
 
-    A hypothesis ends when the end token is among its sentence's best `beams` candidates. A sentence is done when
-    `beams` have ended and no live one can still beat the best of them; one beam is greedy search. `limits` bounds
-    each sentence's length, end token included, and `is_cut` says where a hypothesis that had not ended there was
-    ahead. A limit of 0 marks an unused row. Unused hypotheses have length 0.
-    """
-    sentences, beams, length = limits.shape[0], search.beams, search.length
-    slots = ops.arange(length, dtype="int32")
-    no_ids = ops.zeros((sentences, beams, length), "int32")
-    impossible = ops.full((sentences, beams), MASKED, "float32")
 
-    def penalty(tokens: Tensor) -> Tensor:
-        return ops.power(to_float32(ops.maximum(tokens, 1)), search.length_penalty)
+class _Progress(NamedTuple):
+    pool: _Pool
+    rows: Tensor  # which request each slot holds
+    admitted: Tensor
+    found: Found
 
-    def is_active(position: Tensor, alive: Group, ended: Group) -> Tensor:
-        is_open = ended["lengths"][:, -1] < 1
-        if beams > 1 and not search.early_stop:
-            # A log-probability can only fall, so the best that can come of it is this at the full length.
-            is_open = ops.logical_or(
-                is_open, alive["log_probabilities"][:, 0] / penalty(limits) > ended["scores"][:, 0]
-            )
-        return ops.logical_and(is_open, position < limits)
 
-    def extend(position: Tensor, alive: Group, ended: Group, is_cut: Tensor, state: Group) -> Any:
-        was_active = is_active(position, alive, ended)
-        log_probabilities, state = next_token(alive["last"], state, position)
-        candidates, parents, best_unended = _best_candidates(log_probabilities, alive, position, limits, search)
-        candidates["ids"] = ops.where(
-            ops.equal(slots, position), candidates["last"][..., None], _pick(alive["ids"], parents)
+def search_all(predictor: Predictor, requests: Requests, slots: Any, intake: Any, search: Search) -> Found:
+    """Unused requests come last. Whenever `intake` of the `slots` are free, that many more sources are encoded."""
+    (spare, width), room = shape_of(requests.source_ids), shape_of(requests.prefixes)[1]
+    sizes, count = DecodeSizes(slots, search.beams, width, room), ops.sum(ops.cast(requests.limits > 0, "int32"))
+    # One more unused request, which an empty slot holds.
+    requests = _map(lambda x: ops.concatenate([x, ops.zeros_like(x[:1])]), requests)
+
+    def beams_for(rows: Tensor) -> Beams:
+        return start_beams(_map(lambda x: ops.take(x, rows, axis=0), requests), search)
+
+    def extend(pool: _Pool) -> _Pool:
+        log_probabilities, states = predictor.next_token(
+            pool.beams.alive["last"], pool.beams.positions, pool.states, sizes
         )
-        totals, is_end = candidates["log_probabilities"], ops.equal(candidates["last"], search.end_id)
+        beams, parents = extend_beams(pool.beams, log_probabilities, search)
+        return _Pool(
+            beams, [state._replace(hypotheses=_map(lambda x: pick(x, parents), state.hypotheses)) for state in states]
+        )
 
-        ends = ops.logical_and(is_end[:, :beams], totals[:, :beams] > MASKED / 2)
-        ends = ops.logical_and(ends, was_active[:, None])
-        newly_ended = {
-            "ids": candidates["ids"][:, :beams],
-            "lengths": ops.cast(ends, "int32") * (position + 1),
-            "log_probabilities": totals[:, :beams],
-            "scores": ops.where(ends, totals[:, :beams] / penalty(position + 1), MASKED),
-        }
-        pooled = {key: ops.concatenate([ended[key], newly_ended[key]], axis=1) for key in ended}
-        best = ops.top_k(pooled["scores"], beams)[1]
-        ended = {key: _pick(value, best) for key, value in pooled.items()}
-        is_ahead = best_unended / penalty(position + 1) > ended["scores"][:, 0]
-        is_cut = ops.where(ops.logical_and(was_active, position + 1 >= limits), is_ahead, is_cut)
+    def admit_and_extend(before: _Progress) -> _Progress:
+        free = ops.top_k(to_float32(ops.logical_not(before.pool.beams.is_active)), intake)[1]
+        rows, admitted = (
+            ops.minimum(before.admitted + ops.arange(intake, dtype="int32"), spare),
+            before.admitted + intake,
+        )
 
-        candidates["log_probabilities"] = ops.where(is_end, MASKED, totals)
-        going_on = ops.top_k(candidates["log_probabilities"], beams)[1]
-        alive = {key: _pick(value, going_on) for key, value in candidates.items()}
-        if beams > 1:
-            order = _flat_indices(_pick(parents, going_on), beams)
-            state = {key: ops.take(value, order, axis=0) for key, value in state.items()}
-        return position + 1, alive, ended, is_cut, state
+        def is_worth_a_step(pool: _Pool) -> Tensor:
+            active = ops.sum(ops.cast(pool.beams.is_active, "int32"))
+            return active > ops.where(admitted < count, slots - intake, 0)
 
-    alive = {
-        "ids": no_ids,
-        "last": ops.full((sentences, beams), search.start_id, "int32"),
-        # Only the first beam starts, or all would make the same choices.
-        "log_probabilities": ops.where(ops.arange(beams) > 0, impossible, 0.0),
-    }
-    ended = {"ids": no_ids, "lengths": no_ids[..., 0], "log_probabilities": impossible, "scores": impossible}
-    start = (ops.zeros((), "int32"), alive, ended, ops.zeros((sentences,), "bool"), state)
-    _, _, ended, is_cut, _ = ops.while_loop(lambda *carried: ops.any(is_active(*carried[:3])), extend, start)
-    return {**ended, "is_cut": is_cut}
+        pool = bridge.while_loop(is_worth_a_step, extend, _admitted(before.pool, free, beams_for(rows), predictor))
+        rows = bridge.set_rows(before.rows, free, rows)
+        return _Progress(pool, rows, admitted, _with_rows(before.found, rows, pool.beams.found))
+
+    empty = ops.zeros((slots,), "int32") + spare
+    start = _Progress(
+        _Pool(beams_for(empty), predictor.start(sizes)),
+        empty,
+        ops.zeros((), "int32"),
+        start_beams(requests, search).found,
+    )
+    found = bridge.while_loop(lambda progress: progress.admitted < count, admit_and_extend, start).found
+    return _map(lambda x: x[:-1], found)
 
 
-def _best_candidates(
-    log_probabilities: Tensor, alive: Group, position: Tensor, limits: Tensor, search: Search
-) -> tuple[Group, Tensor, Tensor]:
-    """Twice `beams` candidates, so that `beams` go on even if every hypothesis could end; their parents; and the best
-    log-probability of going on, whatever the limit.
-    """
-    sentences, vocabulary = limits.shape[0], log_probabilities.shape[-1]
-    totals = ops.reshape(log_probabilities, (sentences, search.beams, vocabulary))
-    totals = totals + alive["log_probabilities"][..., None]
-    is_end = ops.equal(ops.arange(vocabulary, dtype="int32"), search.end_id)
-    # A translation is never empty, and at the limit it must end.
-    is_banned = ops.where(is_end, ops.equal(position, 0), (position + 1 >= limits)[:, None, None])
-    best, indices = ops.top_k(ops.reshape(ops.where(is_banned, MASKED, totals), (sentences, -1)), 2 * search.beams)
-    best_unended = ops.max(ops.where(is_end, MASKED, totals), axis=(1, 2))
-    return {"last": indices % vocabulary, "log_probabilities": best}, indices // vocabulary, best_unended
+def _admitted(pool: _Pool, slots: Tensor, beams: Beams, predictor: Predictor) -> _Pool:
+    """The cache stays as it is, since a new hypothesis has no ancestors in it."""
+
+    def cleared(x: Tensor) -> Tensor:
+        return bridge.set_rows(x, slots, ops.zeros((shape_of(slots)[0], *shape_of(x)[1:]), x.dtype))
+
+    states = [
+        DecodeState(_with_rows(state.source, slots, source), state.cache, _map(cleared, state.hypotheses))
+        for state, source in zip(pool.states, predictor.read_sources(beams.requests.source_ids), strict=True)
+    ]
+    return _Pool(_with_rows(pool.beams, slots, beams), states)
 
 
-def _flat_indices(indices: Tensor, per_sentence: int) -> Tensor:
-    return ops.reshape(indices + ops.arange(indices.shape[0], dtype="int32")[:, None] * per_sentence, (-1,))
+def _with_rows(nest: Any, rows: Tensor, values: Any) -> Any:
+    return _map(lambda x, new: bridge.set_rows(x, rows, new), nest, values)
 
 
-def _pick(values: Tensor, indices: Tensor) -> Tensor:
-    """`values[s, indices[s, k]]`, with a shape that stays static in TensorFlow's loop."""
-    rest = tuple(values.shape[2:])
-    picked = ops.take(ops.reshape(values, (-1, *rest)), _flat_indices(indices, values.shape[1]), axis=0)
-    return ops.reshape(picked, (*indices.shape, *rest))
+_map = keras.tree.map_structure

@@ -129,6 +129,14 @@ class Engine(ABC):
     def compile(self, function: Callable[..., Any], replica: int | None = 0) -> Callable[..., Any]:
         """Compiled once for each shape of its arguments. With no replica, it is placed as it would be."""
 
+    @property
+    def compiles_each_shape(self) -> bool:
+        return True
+
+    def compile_for_any_size(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """As `compile`. Unless `compiles_each_shape`, one program serves all sizes of the arguments after the first."""
+        return self.compile(function)
+
     @abstractmethod
     def with_gradients(self, function: Callable[..., Tensor]) -> Callable[..., Any]:
         """From f(*inputs) to g(upstream, *inputs), which gives f's output and the inputs' gradients."""

@@ -6,6 +6,7 @@ from tfmp.checkpoints.trained import Trained
 from tfmp.errors import InputError
 from tfmp.export.ctranslate2 import export_ctranslate2
 from tfmp.export.huggingface import export_huggingface
+from tfmp.export.saved_model import export_saved_model
 from tfmp.files import filling_directory
 
 KERAS_FILE = "model.keras"
@@ -15,14 +16,16 @@ def export(trained: Trained, output_format: str, folder: Path, quantization: str
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not an empty folder. Remove it, or choose another --output_dir.")
     with filling_directory(folder.resolve()) as partial:
-        if output_format == "huggingface":  # which has its own names for the tokenizer's files
+        if output_format == "huggingface":
             export_huggingface(trained, partial)
-            return
-        if output_format == "ctranslate2":
+        elif output_format == "saved_model":
+            export_saved_model(trained, partial)
+        elif output_format == "ctranslate2":
             export_ctranslate2(trained, partial, quantization)
         else:
             _export_keras(trained, partial / KERAS_FILE)
-        trained.tokenizers.save(partial)
+        if output_format in ("ctranslate2", "keras"):  # the others hold the tokenizer in their own way
+            trained.tokenizers.save(partial)
 
 
 def _export_keras(trained: Trained, path: Path) -> None:

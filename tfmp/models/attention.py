@@ -3,9 +3,10 @@
 from keras import ops
 
 from tfmp.config import ModelConfig
+from tfmp.kernels.bridges import bridge
 from tfmp.kernels.interface import Projections, Scoring, Tensor, Visibility
-from tfmp.kernels.reference.attention import attend, swap_rows_and_slots
-from tfmp.models.context import Rows, Step
+from tfmp.kernels.tensors import shape_of, to_float32
+from tfmp.models.context import DecodeSizes, DecodeState, Rows, Step
 from tfmp.models.stack import Block
 
 
@@ -20,11 +21,18 @@ class _Attention(Block):
         scoring = Scoring(self.settings.heads, self.settings.attention_scale, bias)
         return rows.run.kernels.attention(inputs, self.last.values(), scoring, visibility, dropout)
 
-    def attend_step(self, query: Tensor, key_value: Tensor, mask: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Slots first, as `attend` takes them."""
-        key, value = ops.split(key_value, 2, axis=-1)
-        query = query * self.settings.attention_scale
-        return self.last(attend(query, key, value, self.settings.heads, mask, None, bias), biased=False)
+    def attend_step(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+        """Keys and values are [sentences, heads, slots, width]. The beams are the queries, so neither is copied."""
+        scores = ops.einsum("sqhd,shkd->shqk", self.split_heads(query * self.settings.attention_scale), key)
+        weights = ops.cast(ops.softmax(to_float32(scores) + bias), query.dtype)
+        context = ops.einsum("shqk,shkd->sqhd", weights, value)
+        return self.last(ops.reshape(context, shape_of(query)), biased=False)
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        return ops.reshape(x, (*shape_of(x)[:2], self.settings.heads, self.settings.head_width))
+
+    def entry_names(self) -> tuple[str, str]:
+        return f"{self.name}.key", f"{self.name}.value"
 
     def attention_flops(self, width: int) -> int:
         return 4 * width * self.settings.attention_size
@@ -40,18 +48,25 @@ class SelfAttention(_Attention):
         visibility = Visibility(rows.segments, rows.segments, self.causal)
         return self.attend_rows([(x, self.qkv.values())], visibility, rows, rows.position_bias)
 
-    def start(self, step: Step, memory: Tensor, beams: int, length: int) -> None:
-        shape = (memory.shape[0] * beams, length, 2 * self.settings.attention_size)
-        step.state[self.name] = ops.zeros(shape, self.compute_dtype)
+    def start(self, state: DecodeState, sizes: DecodeSizes) -> None:
+        shape = (sizes.sentences * self.settings.heads * sizes.room * sizes.beams, self.settings.head_width)
+        state.cache.update({name: ops.zeros(shape, self.compute_dtype) for name in self.entry_names()})
 
     def decode(self, x: Tensor, step: Step) -> Tensor:
-        size = self.settings.attention_size
-        projected = ops.reshape(self.qkv(x), (-1, 1, 3 * size))
-        slots = ops.arange(step.state[self.name].shape[1], dtype="int32")
-        is_now = ops.equal(slots, step.position)[None, :, None]
-        cache = step.state[self.name] = ops.where(is_now, projected[..., size:], step.state[self.name])
-        query, cache = swap_rows_and_slots(projected[..., :size]), swap_rows_and_slots(cache)
-        return ops.reshape(self.attend_step(query, cache, slots <= step.position, step.position_bias), tuple(x.shape))
+        query, *new_entries = ops.split(self.qkv(x), 3, axis=-1)
+        heads, width, cache = self.settings.heads, self.settings.head_width, step.state.cache
+        for name, new in zip(self.entry_names(), new_entries, strict=True):
+            cache[name] = bridge.set_rows(cache[name], step.cache_rows, ops.reshape(new, (-1, width)))
+        shape = (step.sizes.sentences, heads, step.sizes.room * step.sizes.beams, width)
+        key, value = (ops.reshape(cache[name], shape) for name in self.entry_names())
+        return self.attend_step(query, key, value, step.cache_bias)
+
+
+def cache_rows(positions: Tensor, sizes: DecodeSizes, heads: int) -> Tensor:
+    """Where each sentence's, beam's and head's new entry goes in a cache of [sentences, heads, room, beams] rows."""
+    sentences, beams, each_head = (ops.arange(count, dtype="int32") for count in (sizes.sentences, sizes.beams, heads))
+    slots = (sentences[:, None] * heads + each_head) * sizes.room + positions[:, None]
+    return ops.reshape(slots[:, None, :] * sizes.beams + beams[:, None], (-1,))
 
 
 class CrossAttention(_Attention):
@@ -64,10 +79,14 @@ class CrossAttention(_Attention):
         inputs = [(x, self.query.values()), (rows.memory, self.key_value.values())]
         return self.attend_rows(inputs, Visibility(rows.segments, rows.memory_segments), rows)
 
-    def start(self, step: Step, memory: Tensor, beams: int, length: int) -> None:
-        step.fixed[self.name] = swap_rows_and_slots(self.key_value(memory))
+    def start(self, state: DecodeState, sizes: DecodeSizes) -> None:
+        shape = (sizes.sentences, self.settings.heads, sizes.width, self.settings.head_width)
+        state.source.update({name: ops.zeros(shape, self.compute_dtype) for name in self.entry_names()})
+
+    def read_source(self, memory: Tensor) -> dict[str, Tensor]:
+        parts = zip(self.entry_names(), ops.split(self.key_value(memory), 2, axis=-1), strict=True)
+        return {name: ops.transpose(self.split_heads(part), (0, 2, 1, 3)) for name, part in parts}
 
     def decode(self, x: Tensor, step: Step) -> Tensor:
-        """A sentence's beams are its queries, so the source is never copied for each beam."""
-        is_real = step.memory_segments[:, None, None, :] > 0
-        return swap_rows_and_slots(self.attend_step(swap_rows_and_slots(self.query(x)), step.fixed[self.name], is_real))
+        key, value = (step.state.source[name] for name in self.entry_names())
+        return self.attend_step(self.query(x), key, value, step.source_bias)

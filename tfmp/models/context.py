@@ -1,6 +1,7 @@
 """What a block knows besides its input: for whole rows, and for one step of decoding."""
 
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from tfmp.kernels.interface import Dropout, Kernels, Tensor
 from tfmp.kernels.reference.kernels import ReferenceKernels
@@ -31,16 +32,31 @@ class Rows:
     position_bias: Tensor | None = None  # the stack's, for its self-attention
 
 
+class DecodeState(NamedTuple):
+    """What a decoder keeps between positions. Blocks keep their entries under their own names."""
+
+    source: dict[str, Tensor]  # a row for each sentence, set when it starts
+    cache: dict[
+        str, Tensor
+    ]  # for each sentence, a slot for each position and beam, which is written once and never moved
+    hypotheses: dict[str, Tensor]  # [sentences, beams, ...], zero at the start, and reordered by the search
+
+
+class DecodeSizes(NamedTuple):
+    """But for `beams`, these are tensors where TensorFlow traces for any size."""
+
+    sentences: Any
+    beams: int
+    width: Any  # of the sources
+    room: Any  # for the translations
+
+
 @dataclass(frozen=True)
 class Step:
-    """One position of a search. Inputs are [sentences, beams, hidden].
+    """Each sentence's next position. Inputs are [sentences, beams, hidden], and blocks replace entries of `state`."""
 
-    Blocks keep their entries under their own names. `fixed` has a row for each sentence. `state` has one
-    for each hypothesis; blocks replace its entries, and the search reorders them.
-    """
-
-    position: Tensor
-    memory_segments: Tensor
-    fixed: dict[str, Tensor]
-    state: dict[str, Tensor]
-    position_bias: Tensor | None = None
+    sizes: DecodeSizes
+    state: DecodeState
+    source_bias: Tensor  # on the scores over the source; it hides the padding
+    cache_rows: Tensor  # where this position's entries go
+    cache_bias: Tensor  # on the scores [sentences, heads, beams, room * beams]; it hides all but a beam's own past

@@ -3,7 +3,6 @@
 import importlib
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 import keras
@@ -15,12 +14,18 @@ from tfmp.data.tokenizer import Vocabulary, padded_vocabulary
 from tfmp.kernels.interface import Kernels, OutputWeights, Tensor
 from tfmp.kernels.reference.dropout import drop
 from tfmp.kernels.reference.loss import log_probabilities
-from tfmp.kernels.tensors import shape_of, to_float32
-from tfmp.models.context import INFERENCE, Pass, Rows, Step
+from tfmp.kernels.tensors import MASKED, shape_of, to_float32
+from tfmp.models.attention import cache_rows
+from tfmp.models.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
 from tfmp.models.layers import Embedding
 from tfmp.models.positions import sinusoids
 from tfmp.models.stack import Stack
 from tfmp.precisions import PRECISIONS
+
+# In `DecodeState.hypotheses`: for each position, the beam whose slot of the cache this hypothesis descends from,
+# counted from 1. Reordering these numbers takes the place of reordering the cache.
+_ANCESTORS = "ancestors"
+_SOURCE_BIAS = "bias"  # in `DecodeState.source`
 
 
 @keras.saving.register_keras_serializable(package="tfmp")
@@ -103,22 +108,45 @@ class TranslationModel(keras.Model):
         x = self._embed(embedding(ids), positions, shape_of(ids)[1], run, "source")
         return self.encoder(x, rows=Rows(run, segments, positions))
 
-    def start_decoding(self, source_ids: Tensor, beams: int, length: int) -> Step:
-        source = unpacked(source_ids)
-        memory = self.encode(source, INFERENCE)
-        step = Step(position=None, memory_segments=source[1], fixed={}, state={})
+    def start_decoding(self, sizes: DecodeSizes) -> DecodeState:
+        """All zeros, until `read_sources` fills a sentence's rows."""
+        state = DecodeState(
+            source={_SOURCE_BIAS: ops.zeros((sizes.sentences, sizes.width), "float32")},
+            cache={},
+            hypotheses={_ANCESTORS: ops.zeros((sizes.sentences, sizes.beams, sizes.room), "int32")},
+        )
         for block in self.decoder.blocks:
-            block.start(step, memory, beams, length)
-        return step
+            block.start(state, sizes)
+        return state
 
-    def decode_step(self, ids: Tensor, step: Step, length: int) -> tuple[Tensor, dict[str, Tensor]]:
-        """Log-probabilities [hypotheses, padded vocabulary] of what follows `ids`, and the new state."""
-        step = replace(step, state=dict(step.state))
-        x = self._embed(self.target_embedding(ids), step.position, length, INFERENCE, "target")
+    def read_sources(self, source_ids: Tensor) -> dict[str, Tensor]:
+        """Rows of `DecodeState.source`, for sentences that are padded with -1."""
+        source = unpacked(source_ids)
+        memory, entries = self.encode(source, INFERENCE), {_SOURCE_BIAS: ops.where(source[1] > 0, 0.0, MASKED)}
+        for block in self.decoder.blocks:
+            entries |= block.read_source(memory)
+        return entries
+
+    def decode_step(
+        self, ids: Tensor, positions: Tensor, state: DecodeState, sizes: DecodeSizes
+    ) -> tuple[Tensor, DecodeState]:
+        """Log-probabilities [sentences * beams, padded vocabulary] of what follows `ids`, and the new state."""
+        state = DecodeState(*map(dict, state))
+        offsets = ops.arange(sizes.room, dtype="int32")[None, :] - positions[:, None]
+        beams = ops.arange(1, sizes.beams + 1, dtype="int32")
+        ancestors = ops.where(ops.equal(offsets, 0)[:, None, :], beams[None, :, None], state.hypotheses[_ANCESTORS])
+        state.hypotheses[_ANCESTORS] = ancestors
+        bias = ops.where(ops.equal(ancestors[:, None, :, :, None], beams), 0.0, MASKED)
         if self.decoder.position_bias is not None:
-            bias = self.decoder.position_bias.at(ops.arange(length, dtype="int32") - step.position)
-            step = replace(step, position_bias=ops.transpose(bias)[:, None, :])
-        return log_probabilities(self._scaled(self.decoder.decode(x, step)), self.output_layer()), step.state
+            bias += ops.transpose(self.decoder.position_bias.at(offsets), (0, 2, 1))[:, :, None, :, None]
+        bias = ops.reshape(bias, (*shape_of(bias)[:3], sizes.room * sizes.beams))
+        x = self._embed(self.target_embedding(ids), positions[:, None], sizes.room, INFERENCE, "target")
+        source_bias, rows = (
+            state.source[_SOURCE_BIAS][:, None, None, :],
+            cache_rows(positions, sizes, self.settings.heads),
+        )
+        hidden = self.decoder.decode(x, Step(sizes, state, source_bias, rows, bias))
+        return log_probabilities(self._scaled(hidden), self.output_layer()), state
 
     def output_layer(self) -> OutputWeights:
         embedding = self.target_embedding if self.output_embedding is None else self.output_embedding

@@ -8,7 +8,7 @@ import keras
 from tfmp.config import ModelConfig
 from tfmp.kernels.interface import Tensor
 from tfmp.kernels.tensors import shape_of
-from tfmp.models.context import INFERENCE, Pass, Rows, Step
+from tfmp.models.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
 from tfmp.models.layers import Dense, NamedLayer, Norm
 from tfmp.models.positions import PositionBias
 
@@ -28,8 +28,12 @@ class Block(NamedLayer):
     def call(self, x: Tensor, rows: Rows) -> Tensor:
         raise NotImplementedError
 
-    def start(self, step: Step, memory: Tensor, beams: int, length: int) -> None:
-        """Adds this block's entries to `step`, for decoding up to `length` tokens."""
+    def start(self, state: DecodeState, sizes: DecodeSizes) -> None:
+        """Adds this block's entries to `state`, as zeros."""
+
+    def read_source(self, memory: Tensor) -> dict[str, Tensor]:
+        """This block's entries of `DecodeState.source`."""
+        return {}
 
     def decode(self, x: Tensor, step: Step) -> Tensor:
         raise NotImplementedError

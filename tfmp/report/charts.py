@@ -1,9 +1,10 @@
 """Which charts the report has, and what each plots."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tfmp.report.history import Reading, field, fp32_tokens_per_s, mean_over_gpus
+from tfmp.report.history import History, Reading, field, fp32_tokens_per_s, mean_over_gpus, of_set
 
 
 @dataclass(frozen=True)
@@ -44,3 +45,14 @@ CHARTS = (
     Chart("Gradient norm", (Series("norm", field("grad_norm")),)),
     Chart("Learning rate", (Series("rate", field("learning_rate")),)),
 )
+
+
+def charts_for(runs: Sequence[History]) -> list[Chart]:
+    """After the first row, a chart for each named evaluation set, so that gain and forgetting stand side by side."""
+    of_sets = []
+    for name in dict.fromkeys(name for run in runs for name in run.set_names()):
+        key, label = (
+            ("bleu", "BLEU") if any(run.values("eval", of_set(name, "bleu")) for run in runs) else ("loss", "Loss")
+        )
+        of_sets.append(Chart(f"{label} on {name}", (Series(label, of_set(name, key), "eval", "points"),), scale="free"))
+    return [*CHARTS[:3], *of_sets, *CHARTS[3:]]

@@ -32,6 +32,9 @@ class History:
     def values(self, kind: str, read: Reading) -> list[float]:
         return [value for event in self.of(kind) if (value := read(event)) is not None]
 
+    def set_names(self) -> list[str]:
+        return list(dict.fromkeys(name for event in self.of("eval") for name in named_sets(event)))
+
     def resumed_at(self) -> list[int]:
         return sorted({event["step"] for event in self.of("start") if event["step"]})
 
@@ -91,6 +94,15 @@ def field(name: str) -> Reading:
         return value if isinstance(value, int | float) and math.isfinite(value) else None
 
     return read
+
+
+def named_sets(event: Event) -> dict[str, Event]:
+    sets = event.get("sets")
+    return {name: each for name, each in sets.items() if isinstance(each, dict)} if isinstance(sets, dict) else {}
+
+
+def of_set(set_name: str, name: str) -> Reading:
+    return lambda event: field(name)(named_sets(event).get(set_name, {}))
 
 
 def mean_over_gpus(name: str) -> Reading:

@@ -1,16 +1,17 @@
 """Lays the report out. Every string from a run passes through `_text`, so none becomes markup."""
 
 import html
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import resources
 
 from tfmp.report import facts
-from tfmp.report.charts import CHARTS, Chart, Series
+from tfmp.report.charts import Chart, Series, charts_for
 from tfmp.report.drawing import colour_of, draw
-from tfmp.report.history import Event, History, records
+from tfmp.report.history import Event, History, named_sets, of_set, records
 
 # The browser then refuses every script and request, whatever the page holds.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_MOST_EVALUATIONS = 100
 _NOTE = (
     "Speeds are medians over the log lines since the last start, in real source plus target tokens. Training time "
     "leaves out compiling, saving and evaluating. Only the training loss includes label smoothing. "
@@ -20,8 +21,9 @@ _NOTE = (
 
 def render(runs: Sequence[History]) -> str:
     style = resources.files(__package__).joinpath("style.css").read_text("utf-8")
-    measured = [chart for chart in CHARTS if _measured_series(chart, runs)]
-    absent = ", ".join(chart.title for chart in CHARTS if chart not in measured)
+    charts = charts_for(runs)
+    measured = [chart for chart in charts if _measured_series(chart, runs)]
+    absent = ", ".join(chart.title for chart in charts if chart not in measured)
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -38,7 +40,9 @@ def render(runs: Sequence[History]) -> str:
 </header>
 <main>
 <div class="charts">{"".join(_figure(chart, runs) for chart in measured)}</div>
-<p class="note">{f"Not measured: {absent}. " if absent else ""}{_NOTE}</p>
+<p class="note">{f"Not measured: {_text(absent)}. " if absent else ""}{_NOTE}</p>
+{_section("Evaluation sets", _scores, runs)}
+{_section("Sample translations", _samples, runs)}
 <h2>Checks before training</h2>
 {"".join(_checks(run, number) for number, run in enumerate(runs))}
 <h2>Environment</h2>
@@ -76,7 +80,57 @@ def _figure(chart: Chart, runs: Sequence[History]) -> str:
     keyed = _measured_series(chart, runs) if len(chart.series) > 1 else []
     keys = "".join(f'<span class="key {series.style}">{series.label}</span>' for series in keyed)
     unit = f" <small>{chart.unit}</small>" if chart.unit else ""
-    return f"<figure><figcaption><h3>{chart.title}{unit}</h3>{keys}</figcaption>{draw(chart, runs)}</figure>"
+    return f"<figure><figcaption><h3>{_text(chart.title)}{unit}</h3>{keys}</figcaption>{draw(chart, runs)}</figure>"
+
+
+def _section(title: str, card: Callable[[History], str], runs: Sequence[History]) -> str:
+    """Left out where no run has anything for it."""
+    cards = [
+        f'<div class="card"><h3>{_name(run, n)}</h3>{text}</div>' for n, run in enumerate(runs) if (text := card(run))
+    ]
+    return f"<h2>{title}</h2>{''.join(cards)}" if cards else ""
+
+
+def _scores(run: History) -> str:
+    """A row for each evaluation and a column for each named set, with the change since step 0."""
+    names, events = run.set_names(), _spread(run.of("eval"))
+    start = next((event for event in events if event["step"] == 0), {})
+
+    def cell(event: Event, name: str) -> str:
+        scores = []
+        for key, label, digits in (("bleu", "BLEU", 1), ("loss", "loss", 3)):
+            now, before = (of_set(name, key)(each) for each in (event, start))
+            if now is not None:
+                change = "" if before is None or event is start else f" ({now - before:+.{digits}f})"
+                scores.append(f"{label} {now:.{digits}f}{change}")
+        return f"<td>{', '.join(scores) or '-'}</td>"
+
+    header = "<th></th>" + "".join(f"<th>{_text(name)}</th>" for name in names)
+    rows = [f"<th>step {event['step']:,}</th>" + "".join(cell(event, name) for name in names) for event in events]
+    return _table([header, *rows]) if names else ""
+
+
+def _samples(run: History) -> str:
+    """Each sentence once, and under it its translation at each evaluation."""
+    rows_by_sample: dict[tuple[str, ...], list[str]] = {}
+    for event in _spread(run.of("eval")):
+        for name, results in (named_sets(event) or {"": event}).items():
+            for sample in records(results, "samples"):
+                key = (name, _text(sample.get("source")), _text(sample.get("reference")))
+                rows_by_sample.setdefault(key, []).append(
+                    f'<th>step {event["step"]:,}</th><td dir="auto">{_text(sample.get("translation"))}</td>'
+                )
+    return "".join(
+        f'<details><summary dir="auto">{f"<b>{_text(name)}:</b> " if name else ""}{source}</summary>'
+        + _table([f'<th>reference</th><td dir="auto">{reference}</td>', *rows])
+        + "</details>"
+        for (name, source, reference), rows in rows_by_sample.items()
+    ).replace("<details>", "<details open>", 1)
+
+
+def _spread(events: list[Event]) -> list[Event]:
+    """Of very many, some that are evenly spaced, and the last."""
+    return [*events[: -1 : len(events) // _MOST_EVALUATIONS + 1], *events[-1:]]
 
 
 def _checks(run: History, number: int) -> str:

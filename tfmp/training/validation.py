@@ -18,6 +18,7 @@ from tfmp.errors import InputError
 from tfmp.training.step.program import TrainingStep
 
 _MOST_SCORING_SLOTS = 4096
+_SAMPLES = 3
 
 
 class Validator:
@@ -29,8 +30,12 @@ class Validator:
         self._config = config
         self._trainer = step.trainer
         self._sets = [(each, self._prepared(each, tokenizers, budget)) for each in sets]
-        self.scorer = Scorer(step.engine, step.program.model, config.data.max_length, min(budget, _MOST_SCORING_SLOTS))
-        self.decoder = Decoder(step.engine, step.program.model, tokenizers, config.data.length_limits, budget)
+        self.scorer = Scorer(
+            step.engine, [step.program.model], config.data.max_length, min(budget, _MOST_SCORING_SLOTS)
+        )
+        self.decoder = Decoder(
+            step.engine, [step.program.model], tokenizers, config.data.length_limits, budget, tolerates_overflow=True
+        )
 
     def _prepared(self, held_out: HeldOut, tokenizers: Tokenizers, budget: int) -> EvaluationSet:
         text_metrics = None
@@ -55,10 +60,22 @@ class Validator:
 
         self.scorer.before_batch = self.decoder.before_batch = go_on
         weights = self._trainer.group("ema" if self._config.optimizer.ema_decay else "weights")
-        return [
-            prepared.evaluate(weights, self.scorer, self.decoder, self._config.decoding, held_out.prefix)
-            for held_out, prepared in self._sets
-        ]
+        all_results = []
+        for held_out, prepared in self._sets:
+            results, translations = prepared.evaluate(
+                [weights], self.scorer, self.decoder, self._config.decoding, held_out.prefix
+            )
+            all_results.append(results | ({"samples": _samples(held_out, translations)} if translations else {}))
+        return all_results
+
+
+def _samples(held_out: HeldOut, translations: Sequence[str]) -> list[dict[str, str]]:
+    """The same few pairs at every evaluation, spread over the set."""
+    places = sorted({len(translations) * part // _SAMPLES for part in range(_SAMPLES)})
+    texts = (
+        (held_out.pairs[at][0].removeprefix(held_out.prefix), held_out.pairs[at][1], translations[at]) for at in places
+    )
+    return [dict(zip(("source", "reference", "translation"), each, strict=True)) for each in texts]
 
 
 def event_fields(sets: Sequence[HeldOut], results: Sequence[dict[str, Any]]) -> dict[str, Any]:

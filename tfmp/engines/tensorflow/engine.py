@@ -135,6 +135,27 @@ class TensorFlowEngine(Engine):
         options = QUICK_TO_COMPILE if replica is not None and self.runtime.device == "gpu" else {}
         return _Compiled(tf.function(on_device, autograph=False), inner, options)
 
+    @property
+    def compiles_each_shape(self) -> bool:
+        return self.runtime.xla
+
+    def compile_for_any_size(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if self.compiles_each_shape:
+            return self.compile(function)
+        traced: list[Any] = []
+
+        def on_device(*arguments: Any) -> Any:
+            with tf.device(self.devices[0]):
+                return function(*arguments)
+
+        def call(fixed: Any, *others: Any) -> Any:
+            if not traced:
+                of_any_size = tf.nest.map_structure(lambda x: tf.TensorSpec([None] * len(x.shape), x.dtype), others)
+                traced.append(tf.function(on_device, autograph=False).get_concrete_function(fixed, *of_any_size))
+            return traced[0](fixed, *others)
+
+        return call
+
     def with_gradients(self, function: Callable[..., Tensor]) -> Callable[..., Any]:
         def both(upstream: Tensor, *inputs: Tensor) -> Any:
             with tf.GradientTape() as tape:

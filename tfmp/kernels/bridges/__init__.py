@@ -28,5 +28,11 @@ class Bridge(Protocol):
     def optimization_barrier(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The same tensors at no cost, but XLA moves no work past them or past their gradients."""
 
+    def while_loop(self, goes_on: Callable[[Any], Tensor], advance: Callable[[Any], Any], carried: Any) -> Any:
+        """A loop on the device over one nest of tensors, which keep their shapes."""
+
+    def set_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+        """`x` with `x[rows] = values`, in place where the framework can."""
+
 
 bridge = cast(Bridge, importlib.import_module(f"{__name__}.{keras.backend.backend()}"))

@@ -28,3 +28,11 @@ def dot(left: Tensor, right: Tensor, summed_axis: int, dtype: str, exact: bool =
 
 def optimization_barrier(*tensors: Tensor) -> tuple[Tensor, ...]:
     return jax.lax.optimization_barrier(tensors)
+
+
+def while_loop(goes_on: Callable[[Any], Tensor], advance: Callable[[Any], Any], carried: Any) -> Any:
+    return jax.lax.while_loop(goes_on, advance, carried)
+
+
+def set_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    return x.at[rows].set(values, mode="promise_in_bounds")

@@ -55,3 +55,18 @@ def optimization_barrier(*tensors: Tensor) -> tuple[Tensor, ...]:
         return xla.optimization_barrier(*tensors), lambda *upstream: xla.optimization_barrier(*upstream)
 
     return tuple(hidden(*tensors))
+
+
+def while_loop(goes_on: Callable[[Any], Tensor], advance: Callable[[Any], Any], carried: Any) -> Any:
+    def with_shape(new: Tensor, old: Tensor) -> Tensor:
+        new.set_shape(old.shape)  # where some sizes are left open, TensorFlow loses track of the others too
+        return new
+
+    def body(before: Any) -> list[Any]:
+        return [tf.nest.map_structure(with_shape, advance(before), before)]
+
+    return tf.while_loop(goes_on, body, [carried], parallel_iterations=1)[0]
+
+
+def set_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    return tf.tensor_scatter_nd_update(x, rows[:, None], values)

@@ -15,15 +15,19 @@ def keep_mask(dropout: Dropout, shape: tuple[int, ...]) -> Tensor:
     def along(axis: int, values: Tensor) -> Tensor:
         return ops.reshape(ops.cast(values, "uint32"), [-1 if other == axis else 1 for other in range(len(shape))])
 
-    bits = along(dropout.row_axis, dropout.row_keys) + _unsigned(dropout.site_key)
+    bits = along(dropout.row_axis, dropout.row_keys) + unsigned(dropout.site_key)
     axes = [axis for axis in range(len(shape)) if axis != dropout.row_axis]
     # Adds element * SPREAD an axis at a time, since TensorFlow would store the whole table as a constant.
     for axis in axes:
         stride = math.prod(shape[later] for later in axes if later > axis) * SPREAD % 2**32
-        bits = bits + along(axis, ops.arange(shape[axis], dtype="int32")) * _unsigned(stride)
-    bits = ops.bitwise_xor(bits, ops.right_shift(bits, _unsigned(16))) * _unsigned(MIX_1)
-    bits = ops.bitwise_xor(bits, ops.right_shift(bits, _unsigned(15))) * _unsigned(MIX_2)
-    return bits >= _unsigned(dropout.threshold)
+        bits = bits + along(axis, ops.arange(shape[axis], dtype="int32")) * unsigned(stride)
+    return mixed(bits) >= unsigned(dropout.threshold)
+
+
+def mixed(bits: Tensor) -> Tensor:
+    """Of uint32. The high bits are the well mixed ones."""
+    bits = ops.bitwise_xor(bits, ops.right_shift(bits, unsigned(16))) * unsigned(MIX_1)
+    return ops.bitwise_xor(bits, ops.right_shift(bits, unsigned(15))) * unsigned(MIX_2)
 
 
 def drop(x: Tensor, dropout: Dropout | None) -> Tensor:
@@ -37,5 +41,5 @@ def scaled_where(kept: Tensor, x: Tensor, scale: float) -> Tensor:
     return ops.cast(ops.where(kept, to_float32(x) * scale, 0.0), x.dtype)
 
 
-def _unsigned(value: int) -> Tensor:
+def unsigned(value: int) -> Tensor:
     return ops.convert_to_tensor(np.uint32(value))

@@ -5,8 +5,9 @@ from keras import ops
 from tfmp.config import ModelConfig
 from tfmp.kernels.interface import Tensor
 from tfmp.kernels.reference.recurrence import lstm, lstm_step
+from tfmp.kernels.tensors import shape_of
 from tfmp.models.attention import CrossAttention
-from tfmp.models.context import Rows, Step
+from tfmp.models.context import DecodeSizes, DecodeState, Rows, Step
 from tfmp.models.stack import Block
 
 USES_POSITIONS = False
@@ -31,17 +32,21 @@ class Recurrent(Block):
         by_direction = ops.unstack(ops.transpose(hidden, (1, 2, 0, 3)), axis=0)
         return self.last(ops.concatenate(_flip_second(by_direction), axis=-1), run=rows.run, biased=False)
 
-    def start(self, step: Step, memory: Tensor, beams: int, length: int) -> None:
-        shape = (memory.shape[0] * beams, self.settings.hidden_size)
-        step.state[f"{self.name}.hidden"] = ops.zeros(shape, self.compute_dtype)
-        step.state[f"{self.name}.cell"] = ops.zeros(shape, "float32")
+    def start(self, state: DecodeState, sizes: DecodeSizes) -> None:
+        shape = (sizes.sentences, sizes.beams, self.settings.hidden_size)
+        state.hypotheses[f"{self.name}.hidden"] = ops.zeros(shape, self.compute_dtype)
+        state.hypotheses[f"{self.name}.cell"] = ops.zeros(shape, "float32")
 
     def decode(self, x: Tensor, step: Step) -> Tensor:
-        keys = (f"{self.name}.hidden", f"{self.name}.cell")
-        inputs = ops.reshape(self.gates(x), (1, -1, 4 * self.settings.hidden_size))
-        hidden, cell, _ = lstm_step(inputs, self._kernel(), *(step.state[key][None] for key in keys))
-        step.state.update(zip(keys, (hidden[0], cell[0]), strict=True))
-        return self.last(ops.reshape(hidden, tuple(x.shape)), biased=False)
+        keys, size, kept = (
+            (f"{self.name}.hidden", f"{self.name}.cell"),
+            self.settings.hidden_size,
+            step.state.hypotheses,
+        )
+        inputs = ops.reshape(self.gates(x), (1, -1, 4 * size))
+        after = lstm_step(inputs, self._kernel(), *(ops.reshape(kept[key], (1, -1, size)) for key in keys))
+        kept.update((key, ops.reshape(value, shape_of(x))) for key, value in zip(keys, after, strict=False))
+        return self.last(kept[keys[0]], biased=False)
 
     def _kernel(self) -> Tensor:
         return ops.cast(self.kernel.value, self.compute_dtype)

@@ -1,0 +1,104 @@
+"""Evaluating a model on a test set, alone or against another."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tfmp.api.inference import ModelChoice, PairFiles
+from tfmp.api.output_file import opened_output
+from tfmp.checkpoints.run_directory import RunDirectory
+from tfmp.config import Corpus
+from tfmp.data.identity import is_file_of
+from tfmp.data.readers import read_bare_pairs, with_prefix
+from tfmp.data.readers.records import DROPPED
+from tfmp.decoding.evaluation import EvaluationSet
+from tfmp.decoding.metrics import TextMetrics
+from tfmp.decoding.translation import not_finite
+from tfmp.errors import InputError
+from tfmp.logs import log
+
+
+@dataclass(frozen=True)
+class EvaluateOptions:
+    search: Mapping[str, Any]
+    language: str | None = None
+    most_tokens: int | None = None
+    output: Path | None = None  # for the translations
+    compare_to: Sequence[Path] = ()  # another run, or an ensemble of runs
+    compare_precision: str | None = None
+
+
+def evaluate_files(model: ModelChoice, files: PairFiles, options: EvaluateOptions) -> dict[str, Any]:
+    corpora, data = files.corpora(model.model_dirs[0])
+    for corpus in corpora:
+        if options.output and is_file_of(corpus, options.output):
+            raise InputError(
+                f"--output {options.output} is a file of {corpus}, and would overwrite it. Choose another."
+            )
+    records, *others = (list(read_bare_pairs(corpus, data)) for corpus in corpora)
+    pairs, *others = ([pair for pair in each if pair is not DROPPED] for each in (records, *others))
+    if not pairs:
+        raise InputError(f"There are no pairs in {corpora[0]}. Give at least one.")
+    # The files can differ in their blank last lines alone.
+    references = [[*(target for _, target in each), *[""] * len(pairs)][: len(pairs)] for each in (pairs, *others)]
+    if (language := options.language or corpora[0].output_language(data)) is None:
+        log.warning("The run states no target language to choose BLEU's tokeniser by. --target_language sets it.")
+    metrics, baseline = TextMetrics(language, references[0]), _baseline(model, options)
+
+    def evaluate(choice: ModelChoice) -> tuple[dict[str, Any], list[str]]:
+        return _evaluate(choice, corpora[0], pairs, references, metrics, options)
+
+    with ExitStack() as stack:
+        write = stack.enter_context(opened_output(options.output)) if options.output else None
+        results, translations = evaluate(model)
+        if write:  # with an empty line for a dropped row, so that the lines stay in step with the corpus
+            remaining = iter(translations)
+            write("".join(f"{'' if record is DROPPED else next(remaining)}\n" for record in records))
+    if baseline:
+        their_results, theirs = evaluate(baseline)
+        names = {"model_dir": list(map(str, baseline.model_dirs)), "precision": baseline.runtime().precision}
+        results |= {
+            "compared_to": names | their_results,
+            "comparison": metrics.compare(translations, theirs, references),
+        }
+    return results
+
+
+def _baseline(model: ModelChoice, options: EvaluateOptions) -> ModelChoice | None:
+    """What is not said of it is as for the model. A mistake in it is refused before any work."""
+    if not (options.compare_to or options.compare_precision):
+        return None
+    baseline = replace(model, model_dirs=options.compare_to or model.model_dirs)
+    if options.compare_precision:
+        settings = {key: value for key, value in model.settings.items() if key != "tf32"}
+        baseline = replace(
+            baseline, mixed_precision=False, settings=settings | {"precision": options.compare_precision}
+        )
+    baseline.runtime()
+    for folder in baseline.model_dirs:
+        RunDirectory.existing(folder)
+    return baseline
+
+
+def _evaluate(
+    model: ModelChoice,
+    corpus: Corpus,
+    pairs: list[tuple[str, str]],
+    references: list[list[str]],
+    metrics: TextMetrics,
+    options: EvaluateOptions,
+) -> tuple[dict[str, Any], list[str]]:
+    loaded = model.load()
+    loaded.require_scorable(pairs, str(corpus), options.most_tokens)
+    settings = loaded.search_settings({"source_prefix": corpus.source_prefix, **options.search})
+    prefix = settings.source_prefix or ""
+    evaluation = EvaluationSet(
+        [with_prefix(pair, prefix) for pair in pairs], loaded.tokenizers, metrics, references[1:]
+    )
+    results, translations = evaluation.evaluate(loaded.weights, loaded.scorer, loaded.decoder, settings, prefix)
+    if not math.isfinite(results["loss"]):
+        raise not_finite(f"the references of {corpus}", loaded.engine.runtime.precision)
+    return results, translations

@@ -1,0 +1,130 @@
+"""`tfmp.decoding.decoder.Decoder`, as TensorFlow operations around the very same search."""
+
+import tensorflow as tf
+
+from tfmp.checkpoints.trained import Trained
+from tfmp.decoding.batching import usual_limit
+from tfmp.decoding.beams import Requests
+from tfmp.decoding.decoder import search_of
+from tfmp.decoding.loaded import SEARCH_BUDGET
+from tfmp.decoding.predictor import Ensemble
+from tfmp.decoding.search import search_all
+from tfmp.engines.base import Group, Tensor
+from tfmp.export.saved_model import long_lines
+from tfmp.export.saved_model.characters import is_blank
+from tfmp.export.saved_model.tokenizer import GraphTokenizer
+from tfmp.models.model import build_model
+
+_TEXTS = [tf.TensorSpec([None], tf.string, name="text")]
+_SENTENCES_A_SEARCH = 256
+_LINE_BREAK = r"(\r\n|[\n\r\v\f\x1c-\x1e\x{85}\x{2028}\x{2029}])"  # as in Python's `splitlines`
+
+
+class ServedTranslator(tf.Module):
+    def __init__(self, trained: Trained) -> None:
+        super().__init__()
+        tokenizers = trained.tokenizers
+        self._trained = lambda: trained  # hidden from the checkpoint, as is the Keras model
+        model = build_model(trained.config.model, tokenizers.vocabulary, "fp32")
+        self._model = lambda: model
+        self._source = GraphTokenizer(tokenizers.source)
+        self._target = self._source if tokenizers.target is tokenizers.source else GraphTokenizer(tokenizers.target)
+        self._weights = {name: tf.Variable(value, trainable=False) for name, value in trained.weights.items()}
+
+    @tf.function(input_signature=_TEXTS, autograph=False)
+    def translate(self, text: Tensor) -> Group:
+        return {"translation": self.translate_with_details(text)["translation"]}
+
+    @tf.function(input_signature=_TEXTS, autograph=False)
+    def translate_with_details(self, text: Tensor) -> Group:
+        """A graph cannot warn, so this says how many parts a line was translated in, and whether one was cut short."""
+        parts, line_of_part = self._parts_of(text)
+        ids = self._encode(parts)
+        is_real = ids.row_lengths() > 0
+        ids, line_of_part = tf.ragged.boolean_mask(ids, is_real), tf.boolean_mask(line_of_part, is_real)
+        translations, is_cut = self._search_twice(ids)
+        lines = tf.size(text)
+        return {
+            "translation": long_lines.join_parts(translations, line_of_part, lines),
+            "parts": tf.math.unsorted_segment_sum(tf.ones_like(line_of_part), line_of_part, lines),
+            "is_cut": tf.math.unsorted_segment_sum(tf.cast(is_cut, tf.int32), line_of_part, lines) > 0,
+        }
+
+    def _encode(self, texts: Tensor) -> tf.RaggedTensor:
+        prefix = self._trained().config.decoding.source_prefix or ""
+        return self._source.encode(tf.where(is_blank(texts), "", prefix + texts))
+
+    def _parts_of(self, lines: Tensor) -> tuple[Tensor, Tensor]:
+        """Their texts, and the line that each belongs to."""
+        config = self._trained().config
+        limit = config.decoding.max_input_length or config.data.length_limits[0]
+        most_tokens = limit - config.data.source_end_token
+
+        def count_tokens(texts: Tensor) -> Tensor:
+            return tf.cast(self._encode(texts).row_lengths(), tf.int32)
+
+        def split(line_and_length: tuple[Tensor, Tensor]) -> Tensor:
+            line, length = line_and_length
+            return tf.cond(
+                length > most_tokens,
+                lambda: long_lines.split_line(line, count_tokens, max(1, most_tokens)),
+                lambda: line[None],
+            )
+
+        parts = tf.map_fn(
+            split, (lines, count_tokens(lines)), fn_output_signature=tf.RaggedTensorSpec([None], tf.string, 0)
+        )
+        return parts.flat_values, tf.cast(parts.value_rowids(), tf.int32)
+
+    def _search_twice(self, ids: tf.RaggedTensor) -> tuple[Tensor, Tensor]:
+        config, source = self._trained().config, self._trained().tokenizers.source
+        if config.data.source_end_token:
+            ids = tf.concat([ids, tf.fill([ids.nrows(), 1], source.end_id)], axis=1)
+        asked = config.decoding.max_output_length and config.decoding.max_output_length + 1
+        longest, usual = asked or config.data.length_limits[1], usual_limit(tf.cast(ids.row_lengths(), tf.int32))
+        texts, is_cut = self._search(ids, tf.minimum(usual, asked) if asked else usual)
+        cut = tf.where(is_cut & (usual < longest))
+        again, is_cut_again = self._search(tf.gather(ids, cut[:, 0]), tf.fill([tf.size(cut)], longest))
+        is_better = bool(asked) | ~is_cut_again
+        cut, again, is_cut_again = (tf.boolean_mask(x, is_better) for x in (cut, again, is_cut_again))
+        return tf.tensor_scatter_nd_update(texts, cut, again), tf.tensor_scatter_nd_update(is_cut, cut, is_cut_again)
+
+    @tf.function(
+        input_signature=[tf.RaggedTensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)], autograph=False
+    )
+    def _search(self, ids: tf.RaggedTensor, limits: Tensor) -> tuple[Tensor, Tensor]:
+        """Longest first, and a few hundred at a time, so that memory does not grow with the request."""
+        order = tf.argsort(limits, direction="DESCENDING", stable=True)
+
+        def search_next(done: Tensor, texts: Tensor, is_cut: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            members = order[done : done + _SENTENCES_A_SEARCH]
+            members = tf.boolean_mask(members, 2 * tf.gather(limits, members) >= limits[members[0]])
+            found = self._search_alike(tf.gather(ids, members).to_tensor(-1), tf.gather(limits, members))
+            texts, is_cut = (
+                tf.tensor_scatter_nd_update(x, members[:, None], new)
+                for x, new in zip((texts, is_cut), found, strict=True)
+            )
+            return done + tf.size(members), texts, is_cut
+
+        start = (0, tf.fill(tf.shape(limits), ""), limits < 0)
+        return tuple(tf.while_loop(lambda done, *_: done < tf.size(limits), search_next, start)[1:])
+
+    def _search_alike(self, source_ids: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
+        settings, count, room = self._trained().config.decoding, tf.size(limits), tf.reduce_max(limits)
+        search = search_of(settings, self._trained().tokenizers.target)
+        slots = tf.clip_by_value(
+            8 * SEARCH_BUDGET["cpu"] // (room * max(4, search.beams)), 1, tf.minimum(count, settings.batch_size)
+        )
+        intake = tf.where(slots < count, tf.maximum(1, slots // 4), slots)
+        predictor = Ensemble([self._model()], [{name: weight.read_value() for name, weight in self._weights.items()}])
+        requests = Requests(source_ids, limits, tf.fill([count, room], -1), tf.zeros_like(limits))
+        found = search_all(predictor, requests, slots, intake, search)
+        with tf.control_dependencies(
+            [tf.Assert(tf.reduce_all(found.is_finite), ["The model's output is not finite."])]
+        ):
+            texts = self._target.decode(
+                tf.RaggedTensor.from_tensor(found.ids[:, 0], tf.cast(found.lengths[:, 0] - 1, tf.int64))
+            )
+        for pattern, replacement in ((rf"{_LINE_BREAK}\z", ""), (_LINE_BREAK, " "), (r"\x00", "\ufffd")):
+            texts = tf.strings.regex_replace(texts, pattern, replacement, replace_global=not pattern.endswith(r"\z"))
+        return texts, found.is_cut
