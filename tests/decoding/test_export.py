@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 import sentencepiece
 
 import tfmp
-from tests.support import tiny_arguments
+from tests.support import ROOT, tiny_arguments
 from tfmp.data.demo import demo_pairs
 
 pytestmark = pytest.mark.engine
@@ -56,17 +57,17 @@ def test_quantised_exports_are_smaller_and_close(cli, trained_run, tmp_path):
     assert "not an empty folder" in cli.refused("export", *arguments)
 
 
-def test_a_keras_file_opens_in_a_fresh_process_and_scores_as_we_do(cli, trained_run, tmp_path):
-    cli.ok("export", "--model_dir", trained_run, "--format", "keras", "--output_dir", tmp_path)
-    script = f"""
-import keras, numpy, sentencepiece, tfmp.models
-pieces = sentencepiece.SentencePieceProcessor(model_file="sentencepiece.model")
-source, target = (pieces.encode(text, add_eos=True) for text in {(SOURCES[0], TARGETS[0])!r})
-model = keras.saving.load_model("model.keras")
-output = model({{"source_ids": numpy.array([source + [-1]]), "target_ids": numpy.array([target])}})
-print(numpy.asarray(output)[0, range(len(target)), target].sum())
+def test_a_keras_file_opens_in_a_fresh_process_as_the_manual_shows_and_takes_any_shape(cli, trained_run, tmp_path):
+    cli.ok("export", "--model_dir", trained_run, "--format", "keras", "--output_dir", tmp_path / "exported")
+    manual = (ROOT / "docs" / "serving.md").read_text(encoding="utf-8")
+    (example,) = (block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "keras" in block)
+    script = f"""{example}
+for rows in (3, 5):  # in batches of 2, and so of several sizes
+    inputs = {{"source_ids": source + [-1] * rows, "target_ids": target + [-1] * 2 * rows}}
+    output = model.predict({{key: numpy.array([ids] * rows) for key, ids in inputs.items()}}, batch_size=2, verbose=0)
+    print(output[-1, range(len(target)), target].sum())
 """
     finished = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
-    expected = tfmp.Translator(trained_run, device="cpu").score(SOURCES[:1], TARGETS[:1])[0]
-    assert float(finished.stdout) == pytest.approx(expected, abs=1e-3)
+    expected = tfmp.Translator(trained_run, device="cpu").score(["Two dogs play."], ["Zwei Hunde spielen."])
+    assert list(map(float, finished.stdout.split())) == pytest.approx(expected * 3, abs=1e-3)

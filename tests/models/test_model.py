@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from keras import ops
@@ -8,7 +6,7 @@ from tests.steps import VOCABULARY, WIDTH, sentences
 from tests.support import FLAN_T5, LSTM, tiny_config
 from tfmp.data.rows import Plane, rows_from_pairs
 from tfmp.kernels.sinusoids import position_table
-from tfmp.models.context import Pass
+from tfmp.models.context import DecodeSizes, Pass
 from tfmp.models.initial_weights import initial_weights
 from tfmp.models.model import build_model
 
@@ -45,11 +43,16 @@ def test_a_pair_scores_the_same_packed_alone_and_decoded_with_a_cache(engine, va
     assert not by_token[4].any()
 
     with model.using(weights):
-        step = model.start_decoding(ops.convert_to_tensor(np.array([[*SOURCES[0], -1, -1]], np.int32)), 1, 8)
+        sizes = DecodeSizes(sentences=1, beams=2, width=7, room=8)
+        source = model.read_sources(ops.convert_to_tensor(np.array([[*SOURCES[0], -1, -1]], np.int32)))
+        state = model.start_decoding(sizes)._replace(source=source)
         for position, (last, label) in enumerate(zip([VOCABULARY.start_id, *TARGETS[0]], TARGETS[0], strict=False)):
-            step = replace(step, position=ops.convert_to_tensor(position, "int32"))
-            log_probabilities, state = model.decode_step(ops.convert_to_tensor([[last]], "int32"), step, 8)
-            step, probabilities = replace(step, state=state), np.exp(ops.convert_to_numpy(log_probabilities)[0])
+            # The sentence changes its beam at every position, and the other beam holds something else.
+            beam, ids = position % 2, np.roll([[last, 9]], position % 2)
+            inputs = (ops.convert_to_tensor(x, "int32") for x in (ids, [position]))
+            log_probabilities, state = model.decode_step(*inputs, state, sizes)
+            state = state._replace(hypotheses={key: ops.flip(x, axis=1) for key, x in state.hypotheses.items()})
+            probabilities = np.exp(ops.convert_to_numpy(log_probabilities)[beam])
             assert np.log(probabilities[label]) == pytest.approx(packed[position], abs=2e-5)
             assert probabilities.shape == (128,)
             assert not probabilities[VOCABULARY.target_size :].any()
@@ -72,3 +75,21 @@ def test_initial_weights_depend_on_the_seed_and_the_name_only():
     assert np.array_equal(first["b.kernel"], initial_weights({"b.kernel": (8, 8)}, 1)["b.kernel"])
     assert not np.array_equal(first["a.kernel"], first["b.kernel"])
     assert not np.array_equal(first["a.kernel"], initial_weights(shapes, 2)["a.kernel"])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_one_trace_serves_inputs_of_any_shape(engine, variant):
+    model, weights = model_and_weights(VARIANTS[variant])
+
+    def call(weights, inputs):
+        with model.using(weights):
+            return model(inputs)
+
+    compiled = engine.compile_for_any_size(call)
+    for rows, padding in ((1, 0), (3, 4)):
+        pair = {"source_ids": SOURCES[0], "target_ids": TARGETS[0]}
+        inputs = {key: np.array([ids + [-1] * padding] * rows, np.int32) for key, ids in pair.items()}
+        output = engine.fetch(compiled(*engine.put((weights, inputs))))[-1, range(6), TARGETS[0]]
+        if rows == 1:
+            expected = scores(engine, model, weights, rows_from_pairs(SOURCES[:1], TARGETS[:1], (1, WIDTH)))[0, :6]
+        np.testing.assert_allclose(output, expected, atol=2e-5)

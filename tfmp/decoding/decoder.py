@@ -23,6 +23,8 @@ from tfmp.kernels.tensors import shape_of
 from tfmp.logs import log
 from tfmp.models import TranslationModel
 
+_LONG_LINES_NAMED = 3
+
 
 @dataclass(frozen=True)
 class _Outcome:
@@ -74,17 +76,22 @@ class Decoder:
     ) -> list[list[Translation]]:
         """Each line's hypotheses, best first, or `draws` of them when sampling. Each begins with the line's prefix."""
         jobs: list[Job] = []
+        long_lines: list[str] = []
         spans, prefixes, draws = [], prefixes or [""] * len(lines), draws if settings.is_sampling else 1
         encoded = self._tokenizers.source.encode(
             [line.strip() and (settings.source_prefix or "") + line for line in lines]
         )
         for number, (line, ids, prefix) in enumerate(zip(lines, encoded, prefixes, strict=True), first_line):
             first, prefix_ids = len(jobs), self._prefix_ids(prefix, number, settings)
-            for place, part in enumerate(self._parts_of(line, ids, number, settings)):
+            for place, part in enumerate(self._parts_of(line, ids, number, settings, long_lines.append)):
                 source_ids, forced = self._tokenizers.finish_source(part), [] if place else prefix_ids
                 limit = usual_limit(len(source_ids)) + len(forced)
                 jobs += [Job(source_ids, forced, _key(settings, number, place, draw), limit) for draw in range(draws)]
             spans.append(slice(first, len(jobs)))
+        for warning in long_lines[:_LONG_LINES_NAMED]:
+            log.warning(warning)
+        if (more := len(long_lines) - _LONG_LINES_NAMED) > 0:
+            log.warning(f"The same goes for {more:,} more of the lines up to line {first_line + len(lines) - 1:,}.")
         with self._engine.explaining_memory_errors("Lower --batch_size (`decoding.batch_size`) or --beam_size."):
             outcomes = self._search_twice(weights, jobs, settings)
         by_line = [outcomes[span] for span in spans]
@@ -111,7 +118,9 @@ class Decoder:
             log.warning(f"This model's tokenizer writes the target prefix of line {number} as {written!r:.80}.")
         return ids
 
-    def _parts_of(self, line: str, ids: list[int], number: int, settings: DecodingConfig) -> list[list[int]]:
+    def _parts_of(
+        self, line: str, ids: list[int], number: int, settings: DecodingConfig, warn: Callable[[str], None]
+    ) -> list[list[int]]:
         tokenizer, length = self._tokenizers.source, len(ids) + self._tokenizers.source_end_token
         if not self._has_warned_of_unknown and tokenizer.unknown_id in ids:
             self._has_warned_of_unknown = True
@@ -122,7 +131,7 @@ class Decoder:
         limit = settings.max_input_length or self._trained_input
         if length <= limit:
             if length > self._trained_input:
-                log.warning(
+                warn(
                     f"Line {number} has {len(ids):,} tokens, more than the model was trained on "
                     f"({self._trained_input}), so some of it may go untranslated. "
                     f"--max_input_length {self._trained_input} translates it in parts."
@@ -131,7 +140,7 @@ class Decoder:
         parts = split_line(
             line, tokenizer, max(1, limit - self._tokenizers.source_end_token), settings.source_prefix or ""
         )
-        log.warning(
+        warn(
             f"Line {number} has {len(ids):,} tokens, over --max_input_length (`decoding.max_input_length`, {limit}), "
             f"and is translated in {len(parts)} parts. One sentence a line translates better."
         )

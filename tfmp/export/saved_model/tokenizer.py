@@ -53,10 +53,12 @@ class GraphTokenizer(tf.Module):
     def _split(self, texts: Tensor) -> tf.RaggedTensor:
         table = self._original().table
         if self._splitter is None:
-            pieces = tensorflow_text.regex_split(texts, "[ \t]+")
+            words = tf.strings.split(tf.strings.regex_replace(texts, "\t", " "), " ")
+            pieces = tf.ragged.boolean_mask(words, words != "")
         elif table and table.tags:
             tags = "|".join(map(re.escape, sorted(table.tags, key=len, reverse=True)))
-            parts = tensorflow_text.regex_split(texts, tags, tags)
+            # At a byte that UTF-8 never has, since tensorflow-text's own splitting stops at a NUL.
+            parts = tf.strings.split(tf.strings.regex_replace(texts, tags, b"\xff\\0\xff"), b"\xff")
             is_tag = tf.strings.regex_full_match(parts.flat_values, tags)
             whole = tf.RaggedTensor.from_row_lengths(
                 tf.boolean_mask(parts.flat_values, is_tag), tf.cast(is_tag, tf.int64)

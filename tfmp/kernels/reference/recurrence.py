@@ -5,12 +5,14 @@ cannot differentiate `keras.ops.scan`. That scan's outputs must be shaped as its
 entries in the carries.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from keras import ops
 
+from tfmp.kernels.bridges import bridge
 from tfmp.kernels.interface import Tensor
-from tfmp.kernels.tensors import to_float32
+from tfmp.kernels.tensors import shape_of, to_float32
 
 _FORGET_OFFSET = 1.0  # so that a new cell starts by remembering
 
@@ -29,7 +31,7 @@ def lstm(inputs: Tensor, kernel: Tensor, continues: Tensor) -> Tensor:
     `inputs` are already projected to the four gates, `kernel` is [directions, size, 4 * size], and
     `continues` [time, directions, rows, 1] is 0 where the state resets.
     """
-    dtype, (steps, *state_shape, gate_size) = inputs.dtype, inputs.shape
+    dtype, (steps, *state_shape, gate_size) = inputs.dtype, shape_of(inputs)
     size = gate_size // 4
 
     def zeros(width: int, dtype: Any) -> Tensor:
@@ -43,7 +45,7 @@ def lstm(inputs: Tensor, kernel: Tensor, continues: Tensor) -> Tensor:
             return state, state
 
         start = (zeros(size, dtype), zeros(size, "float32"), zeros(gate_size, dtype))
-        _, (hiddens, cells, gates) = ops.scan(forward, start, (inputs, carries), length=steps)
+        hiddens, cells, gates = _scan(forward, start, (inputs, carries), steps)
 
         def backward(state: Any, now: Any) -> Any:
             (d_hidden, d_cell, _), (upstream, step_gates, cell, earlier_cell, carry) = state, now
@@ -65,13 +67,28 @@ def lstm(inputs: Tensor, kernel: Tensor, continues: Tensor) -> Tensor:
         def gradient(upstream: Tensor) -> tuple[Tensor, Tensor, None]:
             end = (zeros(size, "float32"), zeros(size, "float32"), zeros(gate_size, dtype))
             history = (upstream, gates, cells, ops.roll(cells, 1, axis=0) * carries, carries)
-            _, (_, _, d_gates) = ops.scan(backward, end, history, length=steps, reverse=True)
+            _, _, d_gates = _scan(backward, end, history, steps, reverse=True)
             earlier_hiddens = ops.roll(hiddens, 1, axis=0) * ops.cast(carries, dtype)
             return d_gates, ops.einsum("tdrs,tdrg->dsg", earlier_hiddens, d_gates), None
 
         return hiddens, gradient
 
     return scanned(inputs, kernel, to_float32(continues))
+
+
+def _scan(advance: Callable[..., Any], start: Any, inputs: Any, steps: Any, reverse: bool = False) -> Any:
+    """The state after each step. Keras's scan needs to know the number of steps, which an exported model may not."""
+    if isinstance(steps, int):
+        return ops.scan(advance, start, inputs, length=steps, reverse=reverse)[1]
+
+    def one_step(carried: Any) -> Any:
+        done, state, states = carried
+        at = steps - 1 - done if reverse else done
+        state, _ = advance(state, [x[at] for x in inputs])
+        return done + 1, state, [bridge.set_rows(x, at[None], new[None]) for x, new in zip(states, state, strict=True)]
+
+    states = [ops.zeros((steps, *shape_of(x)), x.dtype) for x in start]
+    return bridge.while_loop(lambda carried: carried[0] < steps, one_step, (ops.zeros((), "int32"), start, states))[2]
 
 
 def _open(gates: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

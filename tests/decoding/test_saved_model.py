@@ -1,0 +1,90 @@
+"""The SavedModel against `tfmp translate`, and its text operations against their Python originals."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tfmp
+from tests.data.test_extension import parent_tokenizers
+from tests.support import ROOT
+from tfmp.data.demo import demo_pairs
+from tfmp.decoding import long_lines
+from tfmp.export.saved_model import long_lines as in_graph
+from tfmp.export.saved_model.tokenizer import GraphTokenizer
+
+pytestmark = pytest.mark.framework
+SOURCES = [source for source, _ in demo_pairs("test")[:12]]
+FRAGMENTS = [
+    *("one", "two", "Dr", "Mrs", "A", "12", "x", "\u03a9", "\u00e9", "\u732b", "\U0001f600", "<extra_id_1>", ">>deu<<"),
+    *(" ", " ", " ", "  ", "\t", "\u00a0", "\u3000", ".", ". ", "!", "?", "\u3002", '"', ")", "\u2581", "\0", "</s>"),
+]
+texts = st.lists(st.sampled_from(FRAGMENTS), max_size=40).map("".join)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "list", "words", "marian", "t5"])
+def test_the_graph_tokenizes_as_python_does(kind, tmp_path):
+    original = parent_tokenizers(kind, tmp_path).target
+    graph = GraphTokenizer(original)
+    encode = tf.function(graph.encode, input_signature=[tf.TensorSpec([None], tf.string)], autograph=False)
+
+    @given(st.lists(texts, min_size=1, max_size=3), st.lists(st.integers(0, len(original) - 1), max_size=12))
+    def agree(lines, ids):
+        assert encode(lines).to_list() == original.encode(lines)
+        assert graph.decode(tf.ragged.constant([ids], tf.int32, ragged_rank=1)).numpy()[0].decode() == original.decode(
+            ids
+        )
+
+    agree()
+
+
+def test_the_graph_splits_and_joins_long_lines_as_python_does(tmp_path):
+    original = parent_tokenizers("bytes", tmp_path).source
+    graph = GraphTokenizer(original)
+
+    @tf.function(input_signature=[tf.TensorSpec([], tf.string)], autograph=False)
+    def split(line):
+        return graph.encode(in_graph.split_line(line, lambda x: tf.cast(graph.encode(x).row_lengths(), tf.int32), 9))
+
+    @given(texts, st.lists(st.sampled_from(["a", "", "\u732b", "b\u3002", "\u732bc"]), min_size=1, max_size=4))
+    def agree(line, parts):
+        assert split(line).to_list() == long_lines.split_line(line, original, 9)
+        joined = in_graph.join_parts(tf.constant(parts), tf.zeros(len(parts), tf.int32), 1)
+        assert joined.numpy()[0].decode() == long_lines.join_parts(parts)
+
+    agree()
+
+
+def test_without_tfmp_the_manual_s_program_translates_as_tfmp_does(cli, trained_run, tmp_path):
+    lines = [
+        *SOURCES,
+        "",
+        " \t",
+        ". ".join(SOURCES).title(),
+        "books " * 90,
+        "\u732b\u304c\u597d\u304d\u3002" * 9,
+        "\u043c\u0438\u0440 \u2581",
+    ]
+    cli.ok(
+        "export", "--model_dir", trained_run, "--format", "saved_model", "--output_dir", tmp_path / "serving" / "mine"
+    )
+    manual = (ROOT / "docs" / "serving.md").read_text(encoding="utf-8")
+    (example,) = (block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "saved_model" in block)
+    script = f"""import json, sys
+sys.modules["tfmp"] = sys.modules["sentencepiece"] = None
+{example}
+asked = ({lines!r}, [], [""], {lines[:1]!r})
+found = [[text.decode() for text in translate(text=tf.constant(x, tf.string))["translation"].numpy()] for x in asked]
+print(json.dumps([found, model.signatures["with_details"](text=tf.constant(asked[0]))["parts"].numpy().tolist()]))
+"""
+    finished = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    found, parts = json.loads(finished.stdout.splitlines()[-1])
+    expected = tfmp.Translator(trained_run, device="cpu").translate(lines)
+    assert found == [expected, [], [""], expected[:1]]
+    assert parts[11:14] == [1, 0, 0] and min(parts[14:17]) > 2

@@ -1,0 +1,108 @@
+"""Ensembles, sampling, target prefixes and comparisons, with a real model."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import tfmp
+from tests.pretrained import change_weights, copied, imported
+from tfmp.errors import InputError
+
+pytestmark = pytest.mark.engine
+SOURCES = ["three.", "runs tree.", "five big big.", "cat tree two one.", "", "one and two and three and four.", "dog"]
+
+
+def write(path, lines):
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return imported("t5", tmp_path_factory.mktemp("decoding") / "run")
+
+
+@pytest.fixture(scope="module")
+def worse_run(tmp_path_factory):
+    def blur(weights):
+        weights["shared.weight"] += np.random.default_rng(0).standard_normal(weights["shared.weight"].shape, "f")
+
+    folder = tmp_path_factory.mktemp("worse")
+    change_weights(theirs := copied("t5", folder), blur)
+    return imported(theirs, folder / "run")
+
+
+@pytest.fixture(scope="module")
+def translator(run):
+    return tfmp.Translator(run, device="cpu")
+
+
+def test_an_ensemble_of_one_model_twice_is_that_model(run, translator):
+    twice = tfmp.Translator([run, run], device="cpu")
+    for ours, theirs in zip(twice.search(SOURCES), translator.search(SOURCES), strict=True):
+        assert [each.text for each in ours] == [each.text for each in theirs]
+        assert [each.score for each in ours] == pytest.approx([each.score for each in theirs], abs=1e-5)
+
+
+def test_an_ensemble_averages_probabilities_and_needs_one_tokenizer(cli, run, worse_run, translator, tmp_path):
+    blank = write(tmp_path / "blank", ["", "x"])  # whose only token is the end
+    files = ("--source", write(tmp_path / "in", SOURCES[:2]), "--target", blank, "--device", "cpu")
+    first, second, both = (
+        float(cli.ok("score", "--model_dir", *runs, *files).out.split()[0])
+        for runs in ([run], [worse_run], [run, worse_run])
+    )
+    assert abs(first - second) > 0.5 and both == pytest.approx(np.logaddexp(first, second) - np.log(2), abs=1e-4)
+    other = imported("marian", tmp_path / "other")
+    assert f"must share one tokenizer, and {other}" in cli.refused("score", "--model_dir", run, other, *files)
+
+
+def test_top_1_sampling_is_greedy_search(translator):
+    assert translator.translate(SOURCES, sampling_topk=1, seed=5) == translator.translate(SOURCES, beam_size=1)
+
+
+def test_a_draw_depends_on_the_seed_and_the_line_s_place_alone(translator):
+    lines, options = SOURCES[3:4] * 9, {"sampling_temperature": 3.0}
+    drawn = translator.translate(lines, **options)
+    assert len(set(drawn)) > 6
+    assert translator.translate(lines, batch_size=2, **options) == drawn
+    assert translator.translate(["", "dog " * 9, *lines[2:6]], **options)[2:] == drawn[2:6]
+    assert translator.translate(lines, seed=2, **options) != drawn
+    several = translator.search(lines[:2], n_best=4, **options)
+    assert [found[0].text for found in several] == drawn[:2] and len({each.text for each in several[0]}) > 2
+    with pytest.raises(InputError, match="Leave out --beam_size"):
+        translator.translate(lines, beam_size=4, **options)
+
+
+def test_a_target_prefix_is_obeyed(cli, run, translator, tmp_path):
+    prefixes = ["", "Hund", "fünf", "und " * 29 + "und", "Haus", "", ""]
+    free, forced = translator.translate(SOURCES), translator.translate(SOURCES, target_prefix=prefixes)
+    assert all(map(str.startswith, forced, prefixes))
+    assert (forced[0], forced[2]) == (free[0], free[2]) and forced[1] != free[1]
+    arguments = ("translate", "--model_dir", run, "--device", "cpu", "--input", write(tmp_path / "in", SOURCES))
+    assert cli.ok(*arguments, "--target_prefix", write(tmp_path / "p", prefixes)).out.splitlines() == forced
+    assert "ends after line 2" in cli.refused(*arguments, "--target_prefix", write(tmp_path / "p", prefixes[:2]))
+    assert "goes on after line 7" in cli.refused(*arguments, "--target_prefix", write(tmp_path / "p", prefixes * 2))
+
+
+@pytest.mark.slow("jax")
+def test_evaluate_saves_its_translations_and_tells_a_real_difference_from_none(
+    cli, run, worse_run, translator, tmp_path
+):
+    words = ["one", "red", "dog", "cat", "big", "tree"]
+    sources = [" ".join(np.random.default_rng(seed).choice(words, 4)) + "." for seed in range(40)]
+    files = (
+        "--source",
+        write(tmp_path / "en", sources),
+        "--target",
+        write(tmp_path / "de", translator.translate(sources)),
+    )
+    arguments = ("evaluate", "--model_dir", run, *files, "--device", "cpu")
+    results = json.loads(cli.ok(*arguments, "--compare_to", worse_run, "--output", tmp_path / "out", "--json").out)
+    assert (tmp_path / "out").read_bytes() == (tmp_path / "de").read_bytes()
+    test = results["comparison"]["bleu"]
+    assert test["p_value"] < 0.01 and test["difference"] == pytest.approx(100 - results["compared_to"]["bleu"])
+    said = cli.ok(*arguments, "--compare_to", shutil.copytree(run, tmp_path / "copy")).out
+    assert "+0.00 could be chance (p = 1.000)" in said and "40 of the 40 translations are the same" in said
+    assert "would overwrite it" in cli.refused(*arguments, "--output", tmp_path / "de")
