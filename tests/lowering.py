@@ -22,10 +22,11 @@ from tfmp.training.step.kernel_choice import choose_kernels
 LAUNCHES = {"attention_forward": 3, "attention_backward": 3, "add_norm_forward": 7, "add_norm_backward": 7}
 LAUNCHES["loss_and_gradient"] = 1
 MORE_LAUNCHES = {"bf16": {"relu_forward": 2, "relu_backward": 2}, "fp8": {"quantize_both_ways": 33}}
+T5 = ("model.norm_type=rms", "model.positions=relative", "model.bias=false", "model.scale_attention=false")
 
 
-def lowered(backend, precision, capability):
-    config = load_config(["transformer_big.yml"], ["model.encoder_layers=1", "model.decoder_layers=1"])
+def lowered(backend, precision, capability, *settings):
+    config = load_config(["transformer_big.yml"], ["model.encoder_layers=1", "model.decoder_layers=1", *settings])
     survey = Survey([Card(0, "", "", capability)], driver_cuda="13.0")
     kernels = choose_kernels(config, Runtime(backend, "gpu", 1, precision, True, True), survey)
     engine = open_engine(Runtime(backend, "cpu", 1, precision, True, True))
@@ -54,11 +55,12 @@ def assemble_cached_kernels():
 
 
 def main(backend, *cases):
-    """A case is a precision and a compute capability, as in bf16:9.0."""
-    for precision, _, capability in (case.partition(":") for case in cases or ("bf16:9.0", "fp8:9.0", "bf16:8.0")):
-        text = lowered(backend, precision, tuple(map(int, capability.split("."))))
+    """A case is a precision and a compute capability, as in bf16:9.0, and may end in :t5."""
+    for precision, capability, *is_t5 in (case.split(":") for case in cases or ("bf16:9.0", "fp8:9.0", "bf16:8.0")):
+        text = lowered(backend, precision, tuple(map(int, capability.split("."))), *(T5 if is_t5 else ()))
         launches = Counter(re.findall(r"__gpu\$xla\.gpu\.ptx.*?\{name = (?:\\22|\\?\")(\w+)", text))
-        assert launches == LAUNCHES | MORE_LAUNCHES[precision], launches
+        expected = LAUNCHES | MORE_LAUNCHES[precision]
+        assert launches == {name: n for name, n in expected.items() if not (is_t5 and "attention" in name)}, launches
         # Or XLA could hand a kernel a transposed buffer.
         assert text.count("operand_layout") >= launches.total()
         print(f"{backend}, {precision}, compute capability {capability}: {launches.total()} launches")

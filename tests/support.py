@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -33,6 +34,12 @@ def tiny_config(*overrides):
 
 def tiny_arguments(model_dir, *overrides):
     return ["--config", TINY, "--model_dir", model_dir, *(part for entry in overrides for part in ("--set", entry))]
+
+
+def serving_example(word):
+    manual = (ROOT / "docs" / "serving.md").read_text(encoding="utf-8")
+    (example,) = (block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if word in block)
+    return example
 
 
 def events(model_dir, kind):

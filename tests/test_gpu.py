@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import ROOT, UNOPTIMIZED, events, tiny_arguments
+from tests.pretrained import MODELS, answers, imported
+from tests.support import ROOT, T5, UNOPTIMIZED, events, tiny_arguments
 from tfmp.hardware.cards import survey_cards
 from tfmp.hardware.peaks import accelerated_precisions
 
@@ -94,3 +95,30 @@ def test_two_replicas_give_the_losses_of_one_gpu_that_accumulates(cli, backend, 
         assert "2 replica(s) x 1 micro-batch(es)" in log
         assert summed in log
         assert_agree(together, alone, loss, grad_norm)
+
+
+@pytest.mark.parametrize(
+    ("settings", "fused"),
+    [
+        ((*T5, "model.head_size=32"), "norm, activation, loss; reference: attention"),
+        (("model.norm=post", "model.activation=swish", "train.freeze=[encoder]"), "attention, norm, loss; reference"),
+    ],
+    ids=["t5", "marian"],
+)
+def test_each_family_trains_with_the_fused_kernels_that_fit(cli, tmp_path, settings, fused):
+    variant = ("tfmp", "optimizer.learning_rate=3e-4", *settings)
+    (log, ours), (_, theirs) = train_each(cli, tmp_path, "bf16", variant, (*variant, "precision=fp32"))
+    assert fused in log
+    assert_agree(ours, theirs, 0.01, 0.05)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("flags", [("--beam_size", 3), ("--sampling_topk", 1, "--precision", "bf16")], ids=str)
+def test_the_search_gives_the_translations_of_transformers(cli, tmp_path, name, flags):
+    """Enough lines that slots are handed on."""
+    theirs = answers(name)[:5] * 60
+    (tmp_path / "in").write_text("".join(f"{answer['source']}\n" for answer in theirs), encoding="utf-8")
+    finished = on_gpu(
+        cli, "translate", "--model_dir", imported(name, tmp_path / "run"), "--input", tmp_path / "in", *flags
+    )
+    assert finished.stdout.splitlines() == [answer["greedy"] for answer in theirs], finished.stderr

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -7,7 +6,7 @@ import pytest
 import sentencepiece
 
 import tfmp
-from tests.support import ROOT, tiny_arguments
+from tests.support import serving_example, tiny_arguments
 from tfmp.data.demo import demo_pairs
 
 pytestmark = pytest.mark.engine
@@ -47,6 +46,15 @@ def test_ctranslate2_scores_and_translates_as_we_do(cli, trained_run, tmp_path, 
     assert translations == ours.translate(SOURCES, beam_size=1, max_output_length=30)
 
 
+def test_the_manual_s_ctranslate2_example(cli, trained_run, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    cli.ok("export", "--model_dir", trained_run, "--format", "ctranslate2", "--output_dir", "ct2")
+    exec(serving_example("ctranslate2").replace("Two dogs play.", SOURCES[0]), {})
+    assert capsys.readouterr().out.splitlines() == tfmp.Translator(trained_run, device="cpu").translate(
+        SOURCES[:1], beam_size=2, early_stop=True
+    )
+
+
 def test_quantised_exports_are_smaller_and_close(cli, trained_run, tmp_path):
     kinds = ("float32", "float16", "int8")
     scores = [exported(cli, trained_run, tmp_path / kind, "--quantization", kind)[0] for kind in kinds]
@@ -59,8 +67,7 @@ def test_quantised_exports_are_smaller_and_close(cli, trained_run, tmp_path):
 
 def test_a_keras_file_opens_in_a_fresh_process_as_the_manual_shows_and_takes_any_shape(cli, trained_run, tmp_path):
     cli.ok("export", "--model_dir", trained_run, "--format", "keras", "--output_dir", tmp_path / "exported")
-    manual = (ROOT / "docs" / "serving.md").read_text(encoding="utf-8")
-    (example,) = (block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "keras" in block)
+    example = serving_example("keras")
     script = f"""{example}
 for rows in (3, 5):  # in batches of 2, and so of several sizes
     inputs = {{"source_ids": source + [-1] * rows, "target_ids": target + [-1] * 2 * rows}}

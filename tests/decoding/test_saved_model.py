@@ -1,7 +1,6 @@
 """The SavedModel against `tfmp translate`, and its text operations against their Python originals."""
 
 import json
-import re
 import subprocess
 import sys
 
@@ -12,7 +11,7 @@ from hypothesis import strategies as st
 
 import tfmp
 from tests.data.test_extension import parent_tokenizers
-from tests.support import ROOT
+from tests.support import serving_example
 from tfmp.data.demo import demo_pairs
 from tfmp.decoding import long_lines
 from tfmp.export.saved_model import long_lines as in_graph
@@ -73,8 +72,7 @@ def test_without_tfmp_the_manual_s_program_translates_as_tfmp_does(cli, trained_
     cli.ok(
         "export", "--model_dir", trained_run, "--format", "saved_model", "--output_dir", tmp_path / "serving" / "mine"
     )
-    manual = (ROOT / "docs" / "serving.md").read_text(encoding="utf-8")
-    (example,) = (block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "saved_model" in block)
+    example = serving_example("saved_model")
     script = f"""import json, sys
 sys.modules["tfmp"] = sys.modules["sentencepiece"] = None
 {example}

@@ -1,6 +1,8 @@
 """Ensembles, sampling, target prefixes and comparisons, with a real model."""
 
 import json
+import re
+import shlex
 import shutil
 
 import numpy as np
@@ -8,6 +10,11 @@ import pytest
 
 import tfmp
 from tests.pretrained import change_weights, copied, imported
+from tests.support import ROOT, TINY
+from tfmp.checkpoints.trained import open_trained
+from tfmp.data.demo import demo_pairs
+from tfmp.decoding.loaded import LoadedModel
+from tfmp.engines import Runtime
 from tfmp.errors import InputError
 
 pytestmark = pytest.mark.engine
@@ -106,3 +113,29 @@ def test_evaluate_saves_its_translations_and_tells_a_real_difference_from_none(
     said = cli.ok(*arguments, "--compare_to", shutil.copytree(run, tmp_path / "copy")).out
     assert "+0.00 could be chance (p = 1.000)" in said and "40 of the 40 translations are the same" in said
     assert "would overwrite it" in cli.refused(*arguments, "--output", tmp_path / "de")
+
+
+@pytest.mark.slow("jax")
+def test_the_manual_s_back_translation_recipe(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    readme, manual = ((ROOT / page).read_text(encoding="utf-8") for page in ("README.md", "docs/translation.md"))
+    for text, name in re.findall(r"```yaml\n(# (\w+\.yml)\n.*?)```", readme + manual, re.DOTALL):
+        (tmp_path / name).write_text(text)
+    shutil.copy(TINY, "transformer_base.yml")  # a file comes before the preset of that name
+    sources, targets = zip(*demo_pairs("validation"), strict=True)
+    for name, lines in {"train.en": sources, "train.fr": targets, "mono.fr": targets[:9]}.items():
+        write(tmp_path / name, lines)
+    commands = manual.partition("## Back-translation")[2].split("```")[1].splitlines()[1:]
+    logs = [cli.ok(*shlex.split(command)[1:]).err for command in commands]
+    assert len(set((tmp_path / "mono.en").read_text(encoding="utf-8").splitlines())) == 9
+    assert "of 209 pairs" in logs[2] and "sources begin with '<bt> '" in logs[2]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_under_xla_as_on_a_gpu_slots_are_handed_on_in_one_shape(run, backend, translator, precision):
+    loaded = LoadedModel([open_trained(run)], Runtime(backend, "cpu", 1, precision, False, True), configure=False)
+    options = {"batch_size": 8} | ({"sampling_topk": 1, "sampling_topp": 0.9} if precision == "bf16" else {})
+    lines = SOURCES[:4] * 40
+    found = loaded.decoder.translate(loaded.weights, lines, loaded.search_settings(options))
+    assert [hypotheses[0].text for hypotheses in found] == translator.translate(lines[:4]) * 40
+    assert len(loaded.decoder.shapes) == 1

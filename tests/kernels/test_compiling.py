@@ -24,7 +24,7 @@ def test_every_kernel_compiles_once_and_the_whole_step_lowers(backend, tmp_path)
         assert finished.returncode == 0, finished.stderr
         return {path: path.stat().st_mtime_ns for path in (tmp_path / "kernels").iterdir()}
 
-    compiled = lower("bf16:9.0", "fp8:9.0")
+    compiled = lower("bf16:9.0", "fp8:9.0", "bf16:9.0:t5")
     assert lower("bf16:9.0") == compiled
 
 
