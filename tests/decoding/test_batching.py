@@ -26,3 +26,10 @@ def test_every_job_is_in_one_batch_that_has_room_for_it(lengths, most_slots, has
 def test_three_shapes_serve_any_number_of_lines_of_up_to_128_tokens(count):
     batches = Batcher(128, 4, 16_384, True).batches(jobs_of([1 + index % 128 for index in range(count)]))
     assert len({(*(array.shape for array in batch.arrays), batch.slots) for batch in batches}) == 3
+
+
+def test_the_output_limit_neither_widens_the_sources_nor_lifts_the_memory_bound():
+    batcher = Batcher(128, 4, 2048, True)
+    (roomy,) = batcher.batches([Job([7] * 8, [], 0, 8192)])
+    assert roomy.arrays[0].shape[1] == 32
+    assert {batch.slots for batch in batcher.batches([Job([7] * 512, [], 0, 21)] * 200)} == {3}

@@ -137,3 +137,13 @@ def test_the_likeliest_tokens_are_found_through_their_blocks():
     values = np.random.default_rng(0).standard_normal((50, 64 * 30), np.float32)
     values[0, 70:75] += 9  # all in one block
     assert np.array_equal(likeliest(ops.convert_to_tensor(values), 5), np.argsort(-values)[:, :5])
+
+
+def test_top_1_takes_one_of_tied_tokens_and_a_wide_beam_takes_no_banned_one(engine):
+    def tied(ids, positions):
+        return ops.take(np.log(np.array([[1e-9, 0.1, 0.45, 0.45]], "f")), ids * 0, axis=0)
+
+    found = raw_search(engine, 1, [9] * 8, 0.0, tied, sampling=Sampling(topk=1))
+    assert (found.ids[:, 0, :8] == A).all()
+    (hypotheses,) = search(engine, 6, [4], banned_ids=(B,))
+    assert hypotheses and not any(B in ids for ids, _ in hypotheses)

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -112,6 +113,8 @@ def test_evaluate_saves_its_translations_and_tells_a_real_difference_from_none(
     assert test["p_value"] < 0.01 and test["difference"] == pytest.approx(100 - results["compared_to"]["bleu"])
     said = cli.ok(*arguments, "--compare_to", shutil.copytree(run, tmp_path / "copy")).out
     assert "+0.00 could be chance (p = 1.000)" in said and "40 of the 40 translations are the same" in said
+    late = cli.refused(*arguments, "--compare_to", tmp_path)
+    assert "not a run directory" in late and "Using" not in late
     assert "would overwrite it" in cli.refused(*arguments, "--output", tmp_path / "de")
 
 
@@ -139,3 +142,20 @@ def test_under_xla_as_on_a_gpu_slots_are_handed_on_in_one_shape(run, backend, tr
     found = loaded.decoder.translate(loaded.weights, lines, loaded.search_settings(options))
     assert [hypotheses[0].text for hypotheses in found] == translator.translate(lines[:4]) * 40
     assert len(loaded.decoder.shapes) == 1
+
+
+def test_a_line_that_overflows_is_named_and_spoils_no_later_line_in_its_slot(run, engine):
+    trained = open_trained(run)
+    table = trained.weights["target_embedding.table"]
+    trained.weights["output.table"] = table.copy()
+    table[trained.tokenizers.target.encode(["Katze"])[0]] = np.inf
+    config = trained.config.model_copy(
+        update={"model": trained.config.model.model_copy(update={"tie_embeddings": "inputs"})}
+    )
+    loaded = LoadedModel([replace(trained, config=config)], engine.runtime, configure=False)
+    lines, settings = (
+        ["red dog.", "big tree.", "one red cat."],
+        loaded.search_settings({"batch_size": 1, "beam_size": 1}),
+    )
+    with pytest.raises(InputError, match="line 3 is not finite"):  # which goes first, as the longest
+        loaded.decoder.translate(loaded.weights, lines, settings)

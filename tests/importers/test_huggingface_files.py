@@ -174,3 +174,33 @@ def test_a_model_that_transformers_cannot_express_is_refused_by_its_settings(tmp
     message = cli.refused("export", *arguments)
     assert "`model.norm: pre`" in message and "`model.positions: concatenated`" in message
     assert not (tmp_path / "out").exists()
+
+
+def test_with_a_vocabulary_and_a_table_for_each_side_every_source_token_keeps_its_id(tmp_path):
+    folder = copied("marian", tmp_path)
+    ids = json.loads((folder / "vocab.json").read_text())
+    start = ids["\u2581runs"]
+    (folder / "target_vocab.json").write_text(
+        json.dumps({token: ids[token] for token in ids if ids[token] < start} | {"<pad>": start})
+    )
+    change_json(folder / "tokenizer_config.json", separate_vocabs=True, added_tokens_decoder={})
+    change_json(
+        folder / "config.json",
+        share_encoder_decoder_embeddings=False,
+        decoder_vocab_size=start + 1,
+        decoder_start_token_id=start,
+    )
+    change_json(folder / "generation_config.json", bad_words_ids=[[start]])
+
+    def separate(weights):
+        weights["model.encoder.embed_tokens.weight"] = table = weights.pop("model.shared.weight")
+        weights["model.decoder.embed_tokens.weight"] = table[: start + 1]
+        weights["final_logits_bias"] = weights["final_logits_bias"][:, : start + 1]
+
+    change_weights(folder, separate)
+    trained = open_trained(imported(folder, tmp_path / "run"))
+    assert (trained.config.model.tie_embeddings, trained.tokenizers.source.encode(["runs"])) == ("target", [[start]])
+    assert same_arrays(
+        load_file(export(tmp_path / "run", tmp_path / "out") / "model.safetensors"),
+        load_file(folder / "model.safetensors"),
+    )

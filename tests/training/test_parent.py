@@ -59,3 +59,27 @@ def test_mistakes_are_refused_with_their_line(data, named, tmp_path):
     with pytest.raises(InputError) as refusal:
         load_config([tmp_path / "mine.yml"])
     assert named in str(refusal.value)
+
+
+def test_a_run_whose_corpora_all_state_another_prefix_keeps_that_one_and_an_import_s_dropout(tmp_path):
+    parent = imported("marian", tmp_path / "parent", "--source_prefix", ">>deu<< ")
+    for stated, kept in (([">>ell<< "], ">>ell<< "), ([">>ell<< ", ">>fra<< "], None), ([""], None)):
+        corpora = [{"path": "a.tsv", "source_prefix": prefix} for prefix in stated]
+        config = read_config({"data": {"train": corpora}, "train": {"init_from": parent}, "model": {"dropout": 0.3}})
+        assert config.decoding.source_prefix == kept
+    assert (config.model.dropout, config.model.attention_dropout) == (0.3, 0)
+
+
+@pytest.mark.parametrize(
+    ("data", "train", "named"),
+    [
+        ({}, {"freeze": ["target_embedding"]}, "would leave them random"),
+        ({"source_end_token": False}, {}, "source_end_token"),
+    ],
+)
+def test_an_extension_that_could_not_work_is_refused(data, train, named, tmp_path):
+    (tmp_path / "new.tsv").write_text("one\t\u03a9\n", encoding="utf-8")
+    data = data | {"train": {"path": tmp_path / "new.tsv"}, "extend_vocabulary": True}
+    config = read_config({"data": data, "train": train | {"init_from": imported("t5", tmp_path / "parent")}})
+    with pytest.raises(InputError, match=named):
+        inherited_weights(config, choose_tokenizers(config))

@@ -9,7 +9,6 @@ from typing import Any
 
 from tfmp.api.inference import ModelChoice, PairFiles
 from tfmp.api.output_file import opened_output
-from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.config import Corpus
 from tfmp.data.identity import is_file_of
 from tfmp.data.readers import read_bare_pairs, with_prefix
@@ -78,8 +77,7 @@ def _baseline(model: ModelChoice, options: EvaluateOptions) -> ModelChoice | Non
             baseline, mixed_precision=False, settings=settings | {"precision": options.compare_precision}
         )
     baseline.runtime()
-    for folder in baseline.model_dirs:
-        RunDirectory.existing(folder)
+    baseline.members()
     return baseline
 
 

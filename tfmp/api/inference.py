@@ -14,7 +14,7 @@ from typing import IO, Any, cast
 from tfmp.api.output_file import opened_output, refuse_writing_over
 from tfmp.api.target_prefixes import target_prefixes
 from tfmp.checkpoints.run_directory import RunDirectory
-from tfmp.checkpoints.trained import open_trained
+from tfmp.checkpoints.trained import Trained, open_ensemble
 from tfmp.config import Corpus, DataConfig, load_config
 from tfmp.data.identity import ensure_present, is_rereadable
 from tfmp.data.readers import read_bare_pairs, with_prefix
@@ -44,9 +44,12 @@ class ModelChoice:
     def runtime(self) -> Runtime:
         return choose_inference_runtime(load_config([], flags=self.settings), self.mixed_precision, survey_cards())
 
+    def members(self) -> list[Trained]:
+        return open_ensemble(self.model_dirs, self.checkpoint, self.raw_weights)
+
     def load(self) -> LoadedModel:
         runtime = self.runtime()
-        members = [open_trained(folder, self.checkpoint, self.raw_weights) for folder in self.model_dirs]
+        members = self.members()
         log.info(
             f"Using {'the ensemble of ' * (len(members) > 1)}{' and '.join(each.description for each in members)}, "
             f"in {runtime.precision} with {ENGINE_NAMES[runtime.backend]} on the {runtime.device.upper()}"

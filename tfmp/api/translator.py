@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypedDict, Unpack
 
-from tfmp.checkpoints.trained import open_trained
+from tfmp.checkpoints.trained import open_ensemble
 from tfmp.config import load_config
 from tfmp.data.readers import with_prefix
 from tfmp.decoding.loaded import LoadedModel, require_n_best
@@ -53,7 +53,7 @@ class Translator:
         with explaining_system_errors(), as_guest():
             runtime = choose_inference_runtime(load_config([], flags=wishes), False, survey_cards())
             choice = None if checkpoint is None else str(checkpoint)
-            members = [open_trained(Path(folder), choice, raw_weights) for folder in folders]
+            members = open_ensemble(list(map(Path, folders)), choice, raw_weights)
             self._loaded = LoadedModel(members, runtime, configure=False)
 
     def translate(

@@ -8,7 +8,7 @@ from tfmp.config import ModelConfig
 from tfmp.data.stream import Cursor
 
 FORMAT = 1
-_NOT_ARCHITECTURE = {"dropout", "attention_dropout", "ffn_dropout"}
+DROPOUT_KEYS = {"dropout", "attention_dropout", "ffn_dropout"}  # the keys of `model` that are not its architecture
 
 
 class Selection(BaseModel):
@@ -47,7 +47,7 @@ class Manifest(BaseModel):
 
 
 def architecture_of(model: ModelConfig) -> dict[str, Any]:
-    return model.model_dump(exclude=_NOT_ARCHITECTURE)
+    return model.model_dump(exclude=DROPOUT_KEYS)
 
 
 def architecture_changes(manifest: Manifest, model: ModelConfig) -> list[str]:

@@ -1,5 +1,6 @@
 """A trained model, read from its run directory and checked against it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,19 @@ def open_trained(model_dir: Path, choice: str | None = None, raw_weights: bool =
     kind = "" if "ema" not in checkpoint.state else ", raw weights" if raw_weights else ", moving average"
     weights = checkpoint.inference_weights(raw_weights)
     return Trained(config, tokenizers, weights, f"{checkpoint.folder} ({reason}{kind})")
+
+
+def open_ensemble(model_dirs: Sequence[Path], choice: str | None, raw_weights: bool) -> list[Trained]:
+    members = [open_trained(folder, choice, raw_weights) for folder in model_dirs]
+    first = members[0]
+    for member in members[1:]:
+        if member.tokenizers.digest != first.tokenizers.digest:
+            raise InputError(
+                f"The models of an ensemble must share one tokenizer, and {member.description} has another than "
+                f"{first.description}. Train the others with the first's, as `data.sentencepiece_model`, or fine-tune "
+                "them from one parent."
+            )
+    return members
 
 
 def require_match(folder: Path, manifest: Manifest, model: ModelConfig, tokenizers: Tokenizers) -> None:

@@ -21,7 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, metavar="FILE", help="save the translations here")
     group = parser.add_argument_group("comparison", "Tests by a paired bootstrap whether a difference could be chance.")
     group.add_argument(
-        "--compare_to", type=Path, nargs="+", default=[], metavar="DIR", help="another run, or an ensemble"
+        "--compare_to",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="DIR",
+        help="another run, or an ensemble",
     )
     group.add_argument(
         "--compare_precision",

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tfmp.errors import InputError
+from tfmp.logs import log
 from tfmp.precisions import PRECISIONS
 
 if TYPE_CHECKING:
@@ -26,6 +27,15 @@ class Once(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, options: Any, value: Any, flag: str | None = None) -> None:
         if getattr(options, self.dest) not in (None, value):
             parser.error(f"{flag} is given twice, and takes one file. Run the command once for each")
+        setattr(options, self.dest, value)
+
+
+class _LastWins(argparse.Action):
+    """As it always has. Since a repeat looks like an ensemble, it is told."""
+
+    def __call__(self, parser: argparse.ArgumentParser, options: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(options, self.dest) not in (None, value):
+            log.warning(f"{flag} is given twice, and only the last counts. For an ensemble, write {flag} A B.")
         setattr(options, self.dest, value)
 
 
@@ -66,7 +76,11 @@ def add_precision_flags(parser: argparse.ArgumentParser) -> None:
 def add_checkpoint_flags(parser: argparse.ArgumentParser, ensembles: bool = False) -> None:
     kind: dict[str, Any] = {"help": "the run directory"}
     if ensembles:
-        kind = {"nargs": "+", "help": "the run directory; several that share a tokenizer make an ensemble"}
+        kind = {
+            "nargs": "+",
+            "action": _LastWins,
+            "help": "the run directory; several that share a tokenizer make an ensemble",
+        }
     parser.add_argument("--model_dir", type=Path, required=True, metavar="DIR", **kind)
     parser.add_argument(
         "--checkpoint",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,11 @@ class Job:
     key: int
     limit: int  # end token included
 
+    @property
+    def size(self) -> int:
+        """What its memory grows with: the room for its translation, or the source's length where that room is small."""
+        return max(self.limit, usual_limit(len(self.source_ids)))
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -33,8 +39,9 @@ def usual_limit(source_length: int) -> int:
     return 2 * source_length + 10
 
 
-def intake_for(slots: int) -> int:
-    return slots if slots <= _FEW_SENTENCES else slots // 4
+def slots_within(token_budget: int, size: Any, beams: int) -> Any:
+    """Each beam is scored against the past of all beams, which outweighs the cache once there are many."""
+    return 8 * token_budget // (size * max(4, beams) * max(1, beams // 32))
 
 
 @dataclass(frozen=True)
@@ -45,26 +52,27 @@ class Batcher:
     has_few_shapes: bool
 
     def batches(self, jobs: Sequence[Job]) -> Iterator[Batch]:
-        waiting = sorted(range(len(jobs)), key=lambda index: (-jobs[index].limit, -len(jobs[index].source_ids)))
+        waiting = sorted(range(len(jobs)), key=lambda index: (-jobs[index].size, -len(jobs[index].source_ids)))
         most_slots = min(self.most_slots, _FEW_SENTENCES) if len(jobs) <= _FEW_SENTENCES else self.most_slots
         while waiting:
-            room = self._room(jobs[waiting[0]].limit)
-            slots = max(1, min(most_slots, 8 * self.token_budget // (room * max(4, self.beams))))
-            alike = sum(self._is_alike(jobs[index].limit, room) for index in waiting[: slots * _TURNS])
-            members, waiting = waiting[: max(alike, slots)], waiting[max(alike, slots) :]
-            rows, width = len(members), max(len(jobs[index].source_ids) for index in members)
+            size = self._padded(jobs[waiting[0]].size)
+            slots = max(1, min(most_slots, slots_within(self.token_budget, size, self.beams)))
+            count = max(slots, sum(self._is_alike(jobs[index].size, size) for index in waiting[: slots * _TURNS]))
+            members, waiting = waiting[:count], waiting[count:]
+            chosen = [jobs[index] for index in members]
+            rows, width = len(chosen), max(len(job.source_ids) for job in chosen)
             if self.has_few_shapes:
-                rows, width = slots * _TURNS, max((room - 10) // 2, _rounded(width))
-            slots = min(slots, rows)
+                rows, width = slots * _TURNS, _rounded(width)
+            slots, room = min(slots, rows), self._padded(max(job.limit for job in chosen))
             yield Batch(
-                members, _arrays([jobs[index] for index in members], rows, width, room), slots, intake_for(slots)
+                members, _arrays(chosen, rows, width, room), slots, slots if slots <= _FEW_SENTENCES else slots // 4
             )
 
-    def _room(self, limit: int) -> int:
-        return usual_limit(_rounded((limit - 9) // 2)) if self.has_few_shapes else limit
+    def _padded(self, size: int) -> int:
+        return usual_limit(_rounded((size - 9) // 2)) if self.has_few_shapes else size
 
-    def _is_alike(self, limit: int, room: int) -> bool:
-        return self._room(limit) == room if self.has_few_shapes else 3 * limit >= 2 * room
+    def _is_alike(self, size: int, largest: int) -> bool:
+        return self._padded(size) == largest if self.has_few_shapes else 3 * size >= 2 * largest
 
 
 def _rounded(length: int) -> int:

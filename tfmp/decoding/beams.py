@@ -122,6 +122,9 @@ def _best_candidates(log_probabilities: Tensor, before: Beams, search: Search) -
     )
     tokens = ops.reshape(tokens, (-1, beams, count))
     is_end, is_forced = ops.equal(tokens, search.end_id), ops.arange(count, dtype="int32") >= count - 1
+    if search.banned_ids:  # a beam as wide as the vocabulary shortlists them all the same
+        is_banned = ops.any(ops.equal(tokens[..., None], np.array(search.banned_ids, np.int32)), axis=-1)
+        totals = ops.where(ops.logical_and(is_banned, ops.logical_not(is_forced)), MASKED, totals)
     best_unended = ops.max(ops.where(ops.logical_or(is_end, is_forced), MASKED, totals), axis=(1, 2))
     is_empty = ops.logical_and(is_end, ops.equal(positions, 0)[:, None, None])  # which a translation never is
     is_barred = ops.logical_or(ops.not_equal(is_forced, (forced >= 0)[:, None, None]), is_empty)
@@ -135,7 +138,7 @@ def _shortlist(log_probabilities: Tensor, before: Beams, search: Search) -> Tens
     if search.banned_ids:
         log_probabilities += np.where(np.isin(ids, search.banned_ids), MASKED, 0).astype(np.float32)
     if search.sampling is None:
-        return likeliest(log_probabilities, min(search.beams + 1, len(ids) - len(search.banned_ids)))
+        return likeliest(log_probabilities, search.beams + 1)
     is_empty = ops.logical_and(ids == search.end_id, ops.equal(before.positions, 0)[:, None])
     return drawn(
         ops.where(is_empty, MASKED, log_probabilities), before.requests.keys, before.positions, search.sampling

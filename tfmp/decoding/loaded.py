@@ -23,7 +23,6 @@ SEARCH_BUDGET = {"gpu": 16_384, "cpu": 2048}
 class LoadedModel:
     def __init__(self, members: Sequence[Trained], runtime: Runtime, configure: bool = True) -> None:
         """The first member's settings hold for all."""
-        _require_one_tokenizer(members)
         try:
             self.engine = open_engine(replace(runtime, replicas=1, shares_card=True), configure)
         except HardwareError as error:
@@ -95,17 +94,6 @@ class LoadedModel:
                         f"Pair {number} of {name} has {length + 1:,} tokens on one side, over --max_scored_length "
                         f"({limit:,}). Split it into sentences, or raise that limit if there is memory for it."
                     )
-
-
-def _require_one_tokenizer(members: Sequence[Trained]) -> None:
-    first = members[0]
-    for member in members[1:]:
-        if member.tokenizers.digest != first.tokenizers.digest:
-            raise InputError(
-                f"The models of an ensemble must share one tokenizer, and {member.description} has another than "
-                f"{first.description}. Train the others with the first's, as `data.sentencepiece_model`, or fine-tune "
-                "them from one parent."
-            )
 
 
 def require_n_best(n_best: int, settings: DecodingConfig) -> None:

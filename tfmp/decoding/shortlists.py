@@ -32,24 +32,26 @@ def likeliest(log_probabilities: Tensor, count: int) -> Tensor:
 def drawn(log_probabilities: Tensor, keys: Tensor, positions: Tensor, sampling: Sampling) -> Tensor:
     """One id [rows, 1]. The temperature applies first, then top-k, and then top-p within those."""
     logits = (log_probabilities - ops.max(log_probabilities, axis=-1, keepdims=True)) / sampling.temperature
-    if sampling.topk or sampling.topp:
-        count = min(sampling.topk or logits.shape[-1], logits.shape[-1])
-        ranked = pick(logits, likeliest(logits, count))
-        probabilities = ops.softmax(ranked)
-        is_kept = ops.cumsum(probabilities, axis=-1) - probabilities < (sampling.topp or 2.0)
-        least = ops.min(ops.where(is_kept, ranked, 0.0), axis=-1, keepdims=True)
-        logits = ops.where(logits >= least, logits, MASKED)
+    ids = ops.arange(logits.shape[-1], dtype="int32")[None, :]
+    if is_ranked := bool(sampling.topk or sampling.topp):
+        ids = likeliest(log_probabilities, min(sampling.topk or logits.shape[-1], logits.shape[-1]))
+        logits = pick(logits, ids)
+    if sampling.topp:
+        weights = ops.exp(logits)
+        is_kept = ops.cumsum(weights, axis=-1) - weights < sampling.topp * ops.sum(weights, axis=-1, keepdims=True)
+        logits = ops.where(is_kept, logits, MASKED)
     # The largest of logits plus Gumbel noise is a draw. Unlike a walk along their running sum, it hardly ever changes
     # with the rounding that another batch brings.
-    return ops.cast(ops.argmax(logits + _gumbel_noise(keys, positions, logits.shape[-1]), axis=-1), "int32")[:, None]
+    places = ops.cast(ops.argmax(logits + _gumbel_noise(keys, positions, ids), axis=-1), "int32")[:, None]
+    return pick(ids, places) if is_ranked else places
 
 
-def _gumbel_noise(keys: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
+def _gumbel_noise(keys: Tensor, positions: Tensor, ids: Tensor) -> Tensor:
     def spread(numbers: Tensor) -> Tensor:
         return ops.cast(numbers, "uint32") * unsigned(SPREAD)
 
     of_row = mixed(ops.cast(keys, "uint32") + spread(positions))
-    bits = mixed(of_row[:, None] + spread(ops.arange(vocabulary, dtype="int32"))[None, :])
+    bits = mixed(of_row[:, None] + spread(ids))
     uniform = (to_float32(ops.cast(ops.right_shift(bits, unsigned(9)), "int32")) + 0.5) / 2**23
     return -ops.log(-ops.log(uniform))
 

@@ -24,7 +24,7 @@ _ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
 }
 _SIDES = ("source", "target")
-_FEWEST_POSITIONS = 512
+_FEWEST_POSITIONS = 1024  # as the largest OPUS-MT models have; the table is not stored, so more cost nothing
 
 
 class _Config(Theirs):
@@ -73,6 +73,10 @@ class Marian(Family):
                     "Choose a model in which they agree."
                 )
         ties = {(True, True): "all", (True, False): "inputs", (False, True): "target", (False, False): "none"}
+        # Where the output is not tied, `transformers` 5 does not share the inputs' table either.
+        inputs = [weights.get(f"model.{stack}.embed_tokens.weight") for stack in ("encoder", "decoder")]
+        if inputs[0] is not None and inputs[1] is not None and not np.array_equal(inputs[0], inputs[1]):
+            ties[True, False] = "none"
         return {
             "encoder_layers": theirs.encoder_layers,
             "decoder_layers": theirs.decoder_layers,
@@ -145,6 +149,11 @@ class Marian(Family):
         source, target = tokenizers.source, tokenizers.target
         if source.end_id != target.end_id or source.tokens[source.unknown_id] != target.tokens[target.unknown_id]:
             yield "an end or unknown token that differs between the sides"
+        for tag in _tags_of(source):
+            if not _is_language_code(tag) and not _has_one_id(tag, tokenizers):
+                yield f"the special token {tag}, whose id differs between the sides"
+        if source.table is None and (code := next(filter(_is_language_code, source.tokens), None)):
+            yield f"the special token {code}, which it would split as a language code"
 
     def read_tokenizer(self, folder: Path) -> TheirTokenizer:
         theirs, options = read_json(folder / "config.json", _Config), TokenizerConfig.of(folder)
@@ -163,7 +172,9 @@ class Marian(Family):
             known = set(tokens.values())
             tags = [token for token in ids if _is_language_code(token)]
             tags += [token for token in added.values() if token in known and token not in (*signs, *tags)]
-            start_id = min(theirs.decoder_start_token_id, size - 1) if not sides else theirs.decoder_start_token_id
+            # A source has no start token. With a vocabulary of its own, the target's id would name an ordinary token.
+            is_own = not sides and (options.separate_vocabs or size != (target_size or size))
+            start_id = theirs.eos_token_id if is_own else theirs.decoder_start_token_id
             sides.append(token_table(tokens, size, start_id, theirs.eos_token_id, signs[0], tags, folder))
         models = {f"{side}.{SHARED_MODEL}": read_piece_model(folder / f"{side}.spm") for side in _SIDES}
         return TheirTokenizer(models, *sides)
@@ -176,7 +187,7 @@ class Marian(Family):
         write_json(folder / "vocab.json", _ids_of(source))
         if are_separate := source.tokens != target.tokens:
             write_json(folder / "target_vocab.json", _ids_of(target))
-        tags = [tag for tag in (source.table.tags if source.table else ()) if not _is_language_code(tag)]
+        tags = [tag for tag in _tags_of(source) if _has_one_id(tag, tokenizers)]
         return {
             "tokenizer_class": "MarianTokenizer",
             "separate_vocabs": are_separate,
@@ -191,3 +202,13 @@ def _is_language_code(token: str) -> bool:
 
 def _ids_of(side: Tokenizer) -> dict[str, int]:
     return {token: index for index, token in enumerate(side.tokens)}
+
+
+def _tags_of(side: Tokenizer) -> tuple[str, ...]:
+    return side.table.tags if side.table else ()
+
+
+def _has_one_id(tag: str, tokenizers: Tokenizers) -> bool:
+    """`transformers` gives an added token the same id on both sides."""
+    index = tokenizers.source.tokens.index(tag)
+    return tokenizers.target.tokens[index : index + 1] == [tag]

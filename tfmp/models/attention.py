@@ -1,5 +1,7 @@
 """The attention blocks."""
 
+import math
+
 from keras import ops
 
 from tfmp.config import ModelConfig
@@ -53,7 +55,10 @@ class SelfAttention(_Attention):
         state.cache.update({name: ops.zeros(shape, self.compute_dtype) for name in self.entry_names()})
 
     def decode(self, x: Tensor, step: Step) -> Tensor:
-        query, *new_entries = ops.split(self.qkv(x), 3, axis=-1)
+        query, both = ops.split(self.qkv(x), [self.settings.attention_size], axis=-1)
+        # Later sentences take over this slot, and a mask cannot hide an infinity. A NaN query reports it instead.
+        is_finite = ops.all(ops.isfinite(both), axis=-1, keepdims=True)
+        query, new_entries = ops.where(is_finite, query, math.nan), ops.split(ops.where(is_finite, both, 0), 2, axis=-1)
         heads, width, cache = self.settings.heads, self.settings.head_width, step.state.cache
         for name, new in zip(self.entry_names(), new_entries, strict=True):
             cache[name] = bridge.set_rows(cache[name], step.cache_rows, ops.reshape(new, (-1, width)))

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tfmp.checkpoints.manifest import Manifest, architecture_of
+from tfmp.checkpoints.manifest import DROPOUT_KEYS, Manifest, architecture_of
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.store import MANIFEST_NAME, Arrays
 from tfmp.checkpoints.trained import Trained, open_trained, require_match
 from tfmp.config import Config, Corpus, DataConfig, ModelConfig
 from tfmp.data.tokenizer import Tokenizers, Vocabulary, padded_vocabulary
+from tfmp.errors import InputError
 
 
 def parent_run(path: Path) -> Path:
@@ -23,7 +24,7 @@ def open_parent(path: Path) -> Trained:
 
 
 def with_inherited_settings(config: Config) -> Config:
-    """The architecture and the source prefix are the parent's wherever the config does not state them."""
+    """The architecture, the source prefix and an imported model's dropout are the parent's, unless they are stated."""
     if config.train.init_from is None:
         return config
     run = RunDirectory(config.model_dir) if config.model_dir else None
@@ -32,17 +33,28 @@ def with_inherited_settings(config: Config) -> Config:
     else:
         earlier = RunDirectory.existing(parent_run(config.train.init_from)).read_config()
         model = earlier.model
-    unstated = {key: value for key, value in architecture_of(model).items() if key not in config.model.model_fields_set}
+    inherited = architecture_of(model) | (
+        earlier.model.model_dump(include=DROPOUT_KEYS) if earlier and earlier.data.token_table else {}
+    )
+    unstated = {key: value for key, value in inherited.items() if key not in config.model.model_fields_set}
     data, decoding = config.data, config.decoding
     if earlier and "source_end_token" not in data.model_fields_set:
         data = data.model_copy(update={"source_end_token": earlier.data.source_end_token})
     if earlier and decoding.source_prefix is None:
-        decoding = decoding.model_copy(update={"source_prefix": earlier.decoding.source_prefix})
+        decoding = decoding.model_copy(update={"source_prefix": _prefix_to_keep(earlier.decoding.source_prefix, data)})
     if decoding.source_prefix:
         data = _with_prefix(data, decoding.source_prefix)
     return config.model_copy(
         update={"model": config.model.model_copy(update=unstated), "data": data, "decoding": decoding}
     )
+
+
+def _prefix_to_keep(parent_s: str | None, data: DataConfig) -> str | None:
+    """The parent's, unless every corpus states another. Then it is theirs, if they agree."""
+    stated = {corpus.source_prefix for corpus in data.train}
+    if not parent_s or not stated or stated & {None, parent_s}:
+        return parent_s
+    return (stated.pop() or None) if len(stated) == 1 else None
 
 
 def _with_prefix(data: DataConfig, prefix: str) -> DataConfig:
@@ -64,10 +76,18 @@ def inherited_weights(config: Config, tokenizers: Tokenizers) -> tuple[Arrays, s
     """With rows for any tokens that were added, and a description of where they come from."""
     assert config.train.init_from is not None
     parent = open_parent(config.train.init_from)
-    expected = tokenizers if config.data.extend_vocabulary else parent.tokenizers
+    is_extension = config.data.extend_vocabulary and tokenizers.source_end_token == parent.tokenizers.source_end_token
+    expected = tokenizers if is_extension else parent.tokenizers
     theirs = Manifest(architecture=architecture_of(parent.config.model), tokenizer=expected.digest)
     require_match(config.train.init_from, theirs, config.model, tokenizers)
-    return _grown(parent, tokenizers.vocabulary, config.seed), parent.description
+    weights = _grown(parent, tokenizers.vocabulary, config.seed)
+    for name in weights:
+        if weights[name] is not parent.weights[name] and name.endswith(".table") and config.train.freezes(name):
+            raise InputError(
+                f"`data.extend_vocabulary` adds rows to {name}, and `train.freeze` would leave them random. "
+                "Take that table out of `train.freeze`."
+            )
+    return weights, parent.description
 
 
 def weights_to_start_from(config: Config, vocabulary: Vocabulary, shapes: dict[str, tuple[int, ...]]) -> Arrays | None:

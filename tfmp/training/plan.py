@@ -74,6 +74,11 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Plan:
         weights, description = inherited_weights(config, tokenizers)
         stored, origin = {"weights": weights}, f"new, with the weights of {description}"
 
+    if config.decoding.source_prefix and all(corpus.source_prefix is None for corpus in config.data.train):
+        log.warning(
+            f"Translating will put {config.decoding.source_prefix!r} before each source (`decoding.source_prefix`), "
+            "and no corpus has a `source_prefix`. Unless your text has it already, give the corpora that too."
+        )
     data = prepare_training_data(config, tokenizers, eval_sets or eval_sets_at_hand(config))
     dataset = data.dataset
     if checkpoint:

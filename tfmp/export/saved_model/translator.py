@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from tfmp.checkpoints.trained import Trained
-from tfmp.decoding.batching import usual_limit
+from tfmp.decoding.batching import slots_within, usual_limit
 from tfmp.decoding.beams import Requests
 from tfmp.decoding.decoder import search_of
 from tfmp.decoding.loaded import SEARCH_BUDGET
@@ -94,11 +94,12 @@ class ServedTranslator(tf.Module):
     )
     def _search(self, ids: tf.RaggedTensor, limits: Tensor) -> tuple[Tensor, Tensor]:
         """Longest first, and a few hundred at a time, so that memory does not grow with the request."""
-        order = tf.argsort(limits, direction="DESCENDING", stable=True)
+        sizes = tf.maximum(limits, usual_limit(tf.cast(ids.row_lengths(), tf.int32)))
+        order = tf.argsort(sizes, direction="DESCENDING", stable=True)
 
         def search_next(done: Tensor, texts: Tensor, is_cut: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             members = order[done : done + _SENTENCES_A_SEARCH]
-            members = tf.boolean_mask(members, 2 * tf.gather(limits, members) >= limits[members[0]])
+            members = tf.boolean_mask(members, 2 * tf.gather(sizes, members) >= sizes[members[0]])
             found = self._search_alike(tf.gather(ids, members).to_tensor(-1), tf.gather(limits, members))
             texts, is_cut = (
                 tf.tensor_scatter_nd_update(x, members[:, None], new)
@@ -112,8 +113,9 @@ class ServedTranslator(tf.Module):
     def _search_alike(self, source_ids: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
         settings, count, room = self._trained().config.decoding, tf.size(limits), tf.reduce_max(limits)
         search = search_of(settings, self._trained().tokenizers.target)
+        size = tf.maximum(room, usual_limit(tf.shape(source_ids)[1]))
         slots = tf.clip_by_value(
-            8 * SEARCH_BUDGET["cpu"] // (room * max(4, search.beams)), 1, tf.minimum(count, settings.batch_size)
+            slots_within(SEARCH_BUDGET["cpu"], size, search.beams), 1, tf.minimum(count, settings.batch_size)
         )
         intake = tf.where(slots < count, tf.maximum(1, slots // 4), slots)
         predictor = Ensemble([self._model()], [{name: weight.read_value() for name, weight in self._weights.items()}])
