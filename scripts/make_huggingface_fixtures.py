@@ -72,6 +72,7 @@ def marian(
         pad_token_id=padding,
         decoder_start_token_id=padding,
         **{f"{stack}_{key}": value for stack in ("encoder", "decoder") for key, value in sizes.items()},
+        init_std=0.02 if size < OPUS_MT_VOCABULARY else 0.05,  # untrained, it needs larger weights to attend sharply
         **OPUS_MT,
     )
     model = transformers.MarianMTModel(config)

@@ -204,3 +204,10 @@ def test_with_a_vocabulary_and_a_table_for_each_side_every_source_token_keeps_it
         load_file(export(tmp_path / "run", tmp_path / "out") / "model.safetensors"),
         load_file(folder / "model.safetensors"),
     )
+
+
+@pytest.mark.parametrize("positions", [64, 1024])
+def test_marian_keeps_its_number_of_positions(positions, tmp_path):
+    change_json((folder := copied("marian", tmp_path)) / "config.json", max_position_embeddings=positions)
+    back = export(imported(folder, tmp_path / "run"), tmp_path / "out")
+    assert json.loads((back / "config.json").read_text())["max_position_embeddings"] == positions

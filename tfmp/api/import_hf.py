@@ -29,14 +29,15 @@ def import_hf(name: str, output_dir: Path, source_prefix: str | None = None, rev
     tables = dump_tables(target if theirs.source == theirs.target else theirs.source, target)
     tokenizers = Tokenizers(theirs.models | {TABLE_FILE: tables}, source_end_token=True)
     weights, languages = read_their_weights(folder), TokenizerConfig.of(folder)
+    model = family.fixed | family.read_settings(folder, weights)
     keys = {
-        "model": family.fixed | family.read_settings(folder, weights),
+        "model": model,
         "decoding": settings.decoding(source_prefix),
         "data": {
             "source_language": languages.source_lang,
             "target_language": languages.target_lang,
             "vocab_size": len(tokenizers.target),
-            "max_length": _TRAINED_LENGTH,
+            "max_length": min(_TRAINED_LENGTH, model.get("max_positions", _TRAINED_LENGTH)),
         },
     }
     try:

@@ -202,6 +202,10 @@ class ModelConfig(Section):
         32, "With `positions: relative`, the number of groups of distances that each get a bias."
     )
     relative_max_distance: Length = _key(128, "With `positions: relative`, all longer distances share one bias.")
+    max_positions: Length | None = _key(
+        None,
+        "The most tokens that a Marian model takes in `transformers`, kept for its export. tfmp has no such limit.",
+    )
     bias: bool = _key(True, "Whether the dense layers have biases.")
     scale_attention: bool = _key(True, "Divide attention scores by the square root of the head's width.")
     scale_embeddings: bool = _key(True, "Multiply embeddings by the square root of `hidden_size`.")

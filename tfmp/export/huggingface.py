@@ -16,7 +16,7 @@ _USUAL_LENGTH = 512
 
 def export_huggingface(trained: Trained, folder: Path) -> None:
     config, tokenizers, target = trained.config, trained.tokenizers, trained.tokenizers.target
-    family, longest = _family_of(trained), max(_USUAL_LENGTH, config.data.max_length)
+    family, longest = _family_of(trained), max(config.model.max_positions or _USUAL_LENGTH, config.data.max_length)
     ids = {
         "decoder_start_token_id": target.start_id,
         "eos_token_id": target.end_id,

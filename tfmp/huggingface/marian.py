@@ -24,7 +24,6 @@ _ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
 }
 _SIDES = ("source", "target")
-_FEWEST_POSITIONS = 1024  # as the largest OPUS-MT models have; the table is not stored, so more cost nothing
 
 
 class _Config(Theirs):
@@ -32,6 +31,7 @@ class _Config(Theirs):
 
     vocab_size: Size = 58101
     decoder_vocab_size: Size | None = None
+    max_position_embeddings: int = 1024
     d_model: int = 1024
     encoder_layers: int = 12
     decoder_layers: int = 12
@@ -84,6 +84,7 @@ class Marian(Family):
             "ffn_size": theirs.encoder_ffn_dim,
             "heads": theirs.encoder_attention_heads,
             "activation": _ACTIVATIONS[theirs.activation_function],
+            "max_positions": theirs.max_position_embeddings,
             "scale_embeddings": theirs.scale_embedding,
             "tie_embeddings": ties[theirs.share_encoder_decoder_embeddings, theirs.tie_word_embeddings],
             "output_bias": "final_logits_bias" in weights,
@@ -108,7 +109,7 @@ class Marian(Family):
             "scale_embedding": model.scale_embeddings,
             "share_encoder_decoder_embeddings": not model.has_source_table,
             "tie_word_embeddings": not model.has_output_table,
-            "max_position_embeddings": max(_FEWEST_POSITIONS, max_length),
+            "max_position_embeddings": max_length,
             "forced_eos_token_id": tokenizers.target.end_id,
         }
 
