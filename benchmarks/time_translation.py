@@ -18,22 +18,20 @@ from tfmp.api.translator import Translator
 from tfmp.data.readers.lines import read_lines
 
 
-def report(
-    name: str,
-    passes: int,
-    translate: Callable[[], list[str]],
-    references: list[str] | None,
-    ours: list[str] | None = None,
-) -> list[str]:
-    seconds = []
+def race(contenders: dict[str, Callable[[], list[str]]], passes: int, references: list[str] | None) -> None:
+    """They take turns, so that a machine whose speed drifts slows all alike. The first is tfmp."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    outputs = {}
     for _ in range(1 + passes):
-        began = time.perf_counter()
-        translations = translate()
-        seconds.append(time.perf_counter() - began)
-    same = f"; {sum(map(str.__eq__, ours, translations))} of {len(ours)} lines as tfmp's" if ours else ""
-    same += f"; BLEU {sacrebleu.corpus_bleu(translations, [references]).score:.2f}" if references else ""
-    print(f"{name}: {statistics.median(seconds[1:]):.2f} s; the first pass took {seconds[0]:.2f} s{same}", flush=True)
-    return translations
+        for name, translate in contenders.items():
+            began = time.perf_counter()
+            outputs[name] = translate()
+            seconds[name].append(time.perf_counter() - began)
+    ours = next(iter(outputs.values()))
+    for name, (first, *warm) in seconds.items():
+        line = f"{name}: {statistics.median(warm):.2f} s ({min(warm):.2f} to {max(warm):.2f})"
+        line += f"; the first pass took {first:.2f} s; {sum(map(str.__eq__, ours, outputs[name]))} lines as tfmp's"
+        print(line + (f"; BLEU {sacrebleu.corpus_bleu(outputs[name], [references]).score:.2f}" if references else ""))
 
 
 def with_ctranslate2(folder: Path, lines: list[str], beam_size: int) -> Callable[[], list[str]]:
@@ -68,25 +66,15 @@ def main() -> None:
         options.model_dir, backend=options.backend, device=options.device, precision=options.precision
     )
     references = list(read_lines(options.reference)) if options.reference else None
-    ours = report(
-        f"tfmp, {options.backend}",
-        options.passes,
-        lambda: translator.translate(lines, beam_size=options.beam_size),
-        references,
-    )
+    contenders = {f"tfmp, {options.backend}": lambda: translator.translate(lines, beam_size=options.beam_size)}
     for quantization in ("float32", "int8") if options.device == "cpu" else ():
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "tfmp", "export", "--model_dir", options.model_dir, "--output_dir", folder]
             subprocess.run(
                 [*command, "--format=ctranslate2", f"--quantization={quantization}"], check=True, capture_output=True
             )
-            report(
-                f"CTranslate2, {quantization}",
-                options.passes,
-                with_ctranslate2(Path(folder), lines, options.beam_size),
-                references,
-                ours,
-            )
+            contenders[f"CTranslate2, {quantization}"] = with_ctranslate2(Path(folder), lines, options.beam_size)
+    race(contenders, options.passes, references)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ class SelfAttention(_Attention):
 
     def start(self, state: DecodeState, sizes: DecodeSizes) -> None:
         shape = (sizes.sentences * self.settings.heads * sizes.room * sizes.beams, self.settings.head_width)
-        state.cache.update({name: ops.zeros(shape, self.compute_dtype) for name in self.entry_names()})
+        state.cache.update({name: bridge.new_cache(shape, self.compute_dtype) for name in self.entry_names()})
 
     def decode(self, x: Tensor, step: Step) -> Tensor:
         query, both = ops.split(self.qkv(x), [self.settings.attention_size], axis=-1)
@@ -61,7 +61,7 @@ class SelfAttention(_Attention):
         query, new_entries = ops.where(is_finite, query, math.nan), ops.split(ops.where(is_finite, both, 0), 2, axis=-1)
         heads, width, cache = self.settings.heads, self.settings.head_width, step.state.cache
         for name, new in zip(self.entry_names(), new_entries, strict=True):
-            cache[name] = bridge.set_rows(cache[name], step.cache_rows, ops.reshape(new, (-1, width)))
+            cache[name] = bridge.write_cache(cache[name], step.cache_rows, ops.reshape(new, (-1, width)))
         shape = (step.sizes.sentences, heads, step.sizes.room * step.sizes.beams, width)
         key, value = (ops.reshape(cache[name], shape) for name in self.entry_names())
         return self.attend_step(query, key, value, step.cache_bias)

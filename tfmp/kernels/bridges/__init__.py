@@ -32,7 +32,13 @@ class Bridge(Protocol):
         """A loop on the device over one nest of tensors, which keep their shapes."""
 
     def set_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-        """`x` with `x[rows] = values`, in place where the framework can."""
+        """`x` with `x[rows] = values`."""
+
+    def new_cache(self, shape: Sequence[Any], dtype: str) -> Tensor:
+        """Zeros that share their memory with nothing, for `write_cache`."""
+
+    def write_cache(self, cache: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+        """As `set_rows`, but in place, so `values` must depend on everything that read the cache before."""
 
 
 bridge = cast(Bridge, importlib.import_module(f"{__name__}.{keras.backend.backend()}"))

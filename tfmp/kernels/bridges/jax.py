@@ -36,3 +36,10 @@ def while_loop(goes_on: Callable[[Any], Tensor], advance: Callable[[Any], Any], 
 
 def set_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     return x.at[rows].set(values, mode="promise_in_bounds")
+
+
+def new_cache(shape: Sequence[Any], dtype: str) -> Tensor:
+    return jax.numpy.zeros(shape, dtype)
+
+
+write_cache = set_rows

@@ -47,7 +47,7 @@ def dot(left: Tensor, right: Tensor, summed_axis: int, dtype: str, exact: bool =
 
 
 def optimization_barrier(*tensors: Tensor) -> tuple[Tensor, ...]:
-    if tf.__internal__.get_enclosing_xla_context() is None:
+    if not _is_in_xla():
         return tensors
 
     @tf.custom_gradient
@@ -70,3 +70,18 @@ def while_loop(goes_on: Callable[[Any], Tensor], advance: Callable[[Any], Any], 
 
 def set_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     return tf.tensor_scatter_nd_update(x, rows[:, None], values)
+
+
+def new_cache(shape: Sequence[Any], dtype: str) -> Tensor:
+    if _is_in_xla():
+        return tf.zeros(shape, dtype)
+    return tf.raw_ops.Empty(shape=shape, dtype=tf.as_dtype(dtype), init=True)  # equal zeros would be merged into one
+
+
+def write_cache(cache: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    """Outside XLA, TensorFlow's scatter copies the whole tensor."""
+    return set_rows(cache, rows, values) if _is_in_xla() else tf.raw_ops.InplaceUpdate(x=cache, i=rows, v=values)
+
+
+def _is_in_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
