@@ -8,7 +8,9 @@ from tfmp.cli.options import positive
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model_dir", type=Path, required=True, metavar="DIR", help="the run directory")
-    parser.add_argument("--last", type=positive, required=True, metavar="N", help="how many checkpoints")
+    parser.add_argument(
+        "--last", type=positive, required=True, metavar="N", help="how many of the newest checkpoints to average"
+    )
 
 
 def run(options: argparse.Namespace) -> None:

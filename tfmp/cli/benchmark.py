@@ -24,15 +24,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--precisions",
         nargs="+",
         metavar="A,B",
-        help="default: fp32, tf32, fp16, bf16 and fp8, where the device has them",
+        help="the precisions to time; default: fp32, tf32, fp16, bf16 and fp8, where the device has them",
     )
     parser.add_argument(
-        "--scaling", action="store_true", help="run on 1, 2, 4 ... up to --num_gpus, or all visible GPUs"
+        "--scaling", action="store_true", help="time 1, 2, 4 ... GPUs, up to --num_gpus or all that are visible"
     )
     parser.add_argument(
         "--steps", type=positive, metavar="N", help="steps in each timed window; default: 2 s worth, and at least 10"
     )
-    parser.add_argument("--repeats", type=positive, default=3, metavar="N", help="timed windows (default 3)")
+    parser.add_argument(
+        "--repeats", type=positive, default=3, metavar="N", help="how many windows of steps to time (default 3)"
+    )
     add_json_flag(parser)
 
 

@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     add_pair_flags(parser, several_targets=True)
     add_search_flags(parser)
-    parser.add_argument("--target_language", metavar="CODE", help="picks BLEU's tokeniser; default: the run's")
+    parser.add_argument(
+        "--target_language", metavar="CODE", help="the language that picks BLEU's tokeniser; default: the run's"
+    )
     parser.add_argument("--output", type=Path, metavar="FILE", help="save the translations here")
     group = parser.add_argument_group("comparison", "Tests by a paired bootstrap whether a difference could be chance.")
     group.add_argument(
@@ -27,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="DIR",
-        help="another run, or an ensemble",
+        help="the run directory to compare with, or several for an ensemble",
     )
     group.add_argument(
         "--compare_precision",

@@ -11,10 +11,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=("ctranslate2", "huggingface", "keras", "saved_model"), required=True)
     parser.add_argument("--output_dir", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
-        "--quantization", choices=("float32", "float16", "int8"), default="float32", help="CTranslate2 only"
+        "--quantization",
+        choices=("float32", "float16", "int8"),
+        default="float32",
+        help="the type of the stored weights, for CTranslate2 only",
     )
     parser.add_argument(
-        "--backend", choices=("tensorflow", "jax"), help="for --format keras, whose file is the same with either"
+        "--backend",
+        choices=("tensorflow", "jax"),
+        help="the engine that writes --format keras; the file is the same with either",
     )
 
 

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--source_prefix",
         metavar="TEXT",
-        help="stored, and put before every source, as in 'translate English to German: '",
+        help="text that the run will put before every source, such as 'translate English to German: '",
     )
     parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit on the hub; default: main")
 

@@ -9,17 +9,32 @@ from tfmp.cli.options import positive
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--config", type=Path, nargs="+", action="extend", required=True, metavar="FILE", help="as given to onmt-main"
+        "--config",
+        type=Path,
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="FILE",
+        help="the YAML files that you gave to onmt-main",
     )
     parser.add_argument(
-        "--model_type", required=True, metavar="NAME", help="such as TransformerBig; Transformer for a custom one"
+        "--model_type",
+        required=True,
+        metavar="NAME",
+        help="OpenNMT-tf's model type, such as TransformerBig; use Transformer for a custom model",
     )
     parser.add_argument("--output_dir", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--auto_config", action="store_true", help="the default, unless a file turns it off")
+    parser.add_argument(
+        "--auto_config",
+        action="store_true",
+        help="apply OpenNMT-tf's automatic settings, even if a file turns them off",
+    )
     parser.add_argument(
         "--model", type=Path, metavar="FILE", help="a custom model's Python file; default: the one in model_dir"
     )
-    parser.add_argument("--num_heads", type=positive, metavar="N", help="where no Python file states them")
+    parser.add_argument(
+        "--num_heads", type=positive, metavar="N", help="the number of attention heads, if no Python file states it"
+    )
     weights = parser.add_mutually_exclusive_group()
     weights.add_argument(
         "--checkpoint_path", type=Path, metavar="PATH", help="a checkpoint or its folder; default: the newest"

@@ -41,24 +41,49 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_search_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("search", "The defaults are the run's `decoding` keys.")
-    group.add_argument("--beam_size", type=positive, metavar="N", help="1 is greedy search")
-    group.add_argument("--batch_size", type=positive, metavar="N", help="the most sentences at once")
-    group.add_argument("--length_penalty", type=float, metavar="X", help="rank by log-probability / length ** X")
-    group.add_argument("--early_stop", action="store_const", const=True, help="stop once a beam's worth have ended")
     group.add_argument(
-        "--noearly_stop", dest="early_stop", action="store_const", const=False, help="go on while a live one can win"
+        "--beam_size", type=positive, metavar="N", help="how many candidate translations to keep; 1 is greedy search"
     )
-    group.add_argument("--max_input_length", type=positive, metavar="N", help="translate longer lines in parts")
+    group.add_argument("--batch_size", type=positive, metavar="N", help="the most sentences to translate at once")
+    group.add_argument(
+        "--length_penalty", type=float, metavar="X", help="rank translations by log-probability / length ** X"
+    )
+    group.add_argument(
+        "--early_stop", action="store_const", const=True, help="stop as soon as --beam_size translations are finished"
+    )
+    group.add_argument(
+        "--noearly_stop",
+        dest="early_stop",
+        action="store_const",
+        const=False,
+        help="search for as long as an unfinished translation could still be the best",
+    )
+    group.add_argument(
+        "--max_input_length", type=positive, metavar="N", help="translate a line of more than N tokens in parts"
+    )
     group.add_argument("--max_output_length", type=positive, metavar="N", help="the most tokens in a translation")
     group = parser.add_argument_group(
-        "sampling", "Any of the first three draws tokens at random, in place of searching."
+        "sampling", "Any --sampling flag draws each token at random, in place of searching."
     )
     group.add_argument("--sampling_topk", type=positive, metavar="K", help="draw from the K likeliest tokens")
-    group.add_argument("--sampling_topp", type=float, metavar="P", help="draw from the likeliest that add up to P")
     group.add_argument(
-        "--sampling_temperature", type=float, metavar="T", help="1 follows the model; lower is more cautious"
+        "--sampling_topp",
+        type=float,
+        metavar="P",
+        help="draw from the likeliest tokens whose probabilities add up to P",
     )
-    group.add_argument("--seed", type=int, metavar="N", help="with a line's number, this decides its draw; default: 1")
+    group.add_argument(
+        "--sampling_temperature",
+        type=float,
+        metavar="T",
+        help="1 follows the model's probabilities, and lower is more cautious",
+    )
+    group.add_argument(
+        "--seed",
+        type=int,
+        metavar="N",
+        help="the random seed; a line's draw depends on this and its line number (default 1)",
+    )
 
 
 def add_pair_flags(parser: argparse.ArgumentParser, several_targets: bool = False) -> None:
@@ -67,16 +92,22 @@ def add_pair_flags(parser: argparse.ArgumentParser, several_targets: bool = Fals
         type=Path,
         action=Once,
         metavar="FILE",
-        help="one sentence a line; or, without --target, any corpus with both sides",
+        help="the source sentences, one on each line; or, without --target, a corpus that holds both sides",
     )
-    targets: dict[str, Any] = {"action": Once, "help": "their translations"}
+    targets: dict[str, Any] = {"action": Once, "help": "the translations of --source, line for line"}
     if several_targets:
-        targets = {"action": "extend", "nargs": "+", "help": "one or more references; the loss is that of the first"}
+        targets = {
+            "action": "extend",
+            "nargs": "+",
+            "help": "one or more files of reference translations; the loss uses the first",
+        }
     parser.add_argument("--target", type=Path, metavar="FILE", **targets)
     parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="a key of a corpus, as in reverse=true"
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="set a key of the corpus, as in reverse=true"
     )
-    parser.add_argument("--max_scored_length", type=positive, metavar="N", help="refuse a pair with more tokens a side")
+    parser.add_argument(
+        "--max_scored_length", type=positive, metavar="N", help="refuse a source or target of more than N tokens"
+    )
 
 
 def model_choice(options: argparse.Namespace) -> "ModelChoice":

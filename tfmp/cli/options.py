@@ -46,11 +46,13 @@ def add_config_flags(parser: argparse.ArgumentParser, required: bool = True) -> 
         action="extend",
         required=required,
         metavar="FILE",
-        help="files or presets; the rightmost wins",
+        help="YAML files or names of presets; later ones override earlier ones",
     )
     add_set_flag(parser, "train.max_steps=100")
     parser.add_argument("--model_dir", metavar="DIR", help="the run directory")
-    parser.add_argument("--seed", type=int, metavar="N", help="decides initial weights, data order and dropout")
+    parser.add_argument(
+        "--seed", type=int, metavar="N", help="the random seed for initial weights, data order and dropout"
+    )
 
 
 def add_set_flag(parser: argparse.ArgumentParser, example: str) -> None:
@@ -60,17 +62,27 @@ def add_set_flag(parser: argparse.ArgumentParser, example: str) -> None:
 
 
 def add_device_flags(parser: argparse.ArgumentParser, replicas: bool = True) -> None:
-    parser.add_argument("--backend", choices=("tensorflow", "jax"), help="default: TensorFlow, if it is installed")
-    parser.add_argument("--device", choices=("auto", "gpu", "cpu"), help="cpu emulates every precision")
+    parser.add_argument(
+        "--backend",
+        choices=("tensorflow", "jax"),
+        help="the engine; default: TFMP_BACKEND, else KERAS_BACKEND, else TensorFlow if it is installed",
+    )
+    parser.add_argument(
+        "--device", choices=("auto", "gpu", "cpu"), help="auto takes a GPU if there is one; cpu emulates fp16 and bf16"
+    )
     if replicas:
-        parser.add_argument("--num_gpus", type=positive, metavar="N", help="replicas on this machine (default 1)")
+        parser.add_argument(
+            "--num_gpus", type=positive, metavar="N", help="how many of this machine's GPUs to use (default 1)"
+        )
 
 
 def add_precision_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", choices=list(PRECISIONS), help="fp32, the default, is true fp32 with TF32 off")
-    parser.add_argument("--mixed_precision", action="store_true", help="bf16, or fp16 on a card that lacks it")
+    parser.add_argument("--mixed_precision", action="store_true", help="use bf16, or fp16 on a GPU that lacks bf16")
     parser.add_argument("--tf32", action="store_const", const=True, help="let fp32 matmuls use TF32")
-    parser.add_argument("--notf32", dest="tf32", action="store_const", const=False, help="do not")
+    parser.add_argument(
+        "--notf32", dest="tf32", action="store_const", const=False, help="do not let fp32 matmuls use TF32"
+    )
 
 
 def add_checkpoint_flags(parser: argparse.ArgumentParser, ensembles: bool = False) -> None:
@@ -87,7 +99,11 @@ def add_checkpoint_flags(parser: argparse.ArgumentParser, ensembles: bool = Fals
         metavar="WHICH",
         help="latest, best, average, a step or a folder; default: a current average, else the best, else the latest",
     )
-    parser.add_argument("--raw_weights", action="store_true", help="not the moving average, where the run keeps one")
+    parser.add_argument(
+        "--raw_weights",
+        action="store_true",
+        help="use the weights themselves, even if the run keeps a moving average of them",
+    )
 
 
 def add_own_model_flag(parser: argparse.ArgumentParser) -> None:

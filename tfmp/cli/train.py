@@ -12,11 +12,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--with_eval", action="store_true", help="evaluate on data.eval, and keep the best checkpoint")
     parser.add_argument("--nobaseline", action="store_true", help="do not time fp32 first; no speed-up is logged")
     parser.add_argument("--nocheck", action="store_true", help="skip the quick GPU checks")
-    parser.add_argument("--profile_steps", type=_step_range, metavar="A:B", help="save a trace of steps A to B")
-    group = parser.add_argument_group(
-        "several machines", "Without the last three, TF_CONFIG or Slurm names the workers."
+    parser.add_argument(
+        "--profile_steps", type=_step_range, metavar="A:B", help="save a profiler trace of steps A to B"
     )
-    group.add_argument("--distributed", action="store_const", const=True, help="be one worker of a job, one a machine")
+    group = parser.add_argument_group(
+        "several machines", "Without the last three flags, tfmp finds the workers from TF_CONFIG or Slurm."
+    )
+    group.add_argument(
+        "--distributed", action="store_const", const=True, help="run as one worker of a job; start one on each machine"
+    )
     group.add_argument(
         "--nodistributed",
         dest="distributed",
@@ -25,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="train alone, even as one of several tasks",
     )
     group.add_argument("--coordinator", metavar="HOST:PORT", help="where worker 0 listens")
-    group.add_argument("--num_workers", type=positive, metavar="N", help="machines in the job")
+    group.add_argument("--num_workers", type=positive, metavar="N", help="the number of machines in the job")
     group.add_argument("--worker_index", type=int, metavar="I", help="this machine's number, from 0")
 
 

@@ -14,16 +14,18 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
-    parser.add_argument("--input", type=Path, action=Once, metavar="FILE", help="default: stdin")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="default: stdout")
-    parser.add_argument("--n_best", type=positive, default=1, metavar="N", help="N translations a line, tab-separated")
+    parser.add_argument("--input", type=Path, action=Once, metavar="FILE", help="the text to translate; default: stdin")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="where to write the translations; default: stdout")
+    parser.add_argument(
+        "--n_best", type=positive, default=1, metavar="N", help="write N translations of each line, separated by tabs"
+    )
     parser.add_argument("--with_scores", action="store_true", help="put its score and a tab before each translation")
     parser.add_argument(
         "--target_prefix",
         type=Path,
         action=Once,
         metavar="FILE",
-        help="for each line, the text that its translation begins with",
+        help="a file with a line for each input line, holding the text that its translation must begin with",
     )
     add_search_flags(parser)
 
