@@ -23,6 +23,12 @@ LAUNCHES = {"attention_forward": 3, "attention_backward": 3, "add_norm_forward":
 LAUNCHES["loss_and_gradient"] = 1
 MORE_LAUNCHES = {"bf16": {"relu_forward": 2, "relu_backward": 2}, "fp8": {"quantize_both_ways": 33}}
 T5 = ("model.norm_type=rms", "model.positions=relative", "model.bias=false", "model.scale_attention=false")
+T5 += ("model.activation=gelu_tanh", "model.gated_ffn=true")
+LONG = ("data.max_length=2048", "model.heads=8", "model.activation=gelu")
+IN_BLOCKS = {"attention_forward": 0, "attention_backward": 0, "long_attention_forward": 3, "long_attention_backward": 3}
+SMOOTH = {"relu_forward": 0, "relu_backward": 0, "smooth_forward": 2, "smooth_backward": 2}
+SELF_IN_BLOCKS = {name: 2 if name.startswith("long") else 1 for name in IN_BLOCKS}
+VARIANTS = {"": ((), {}), "t5": (T5, SELF_IN_BLOCKS | SMOOTH), "long": (LONG, IN_BLOCKS | SMOOTH)}
 
 
 def lowered(backend, precision, capability, *settings):
@@ -55,15 +61,16 @@ def assemble_cached_kernels():
 
 
 def main(backend, *cases):
-    """A case is a precision and a compute capability, as in bf16:9.0, and may end in :t5."""
-    for precision, capability, *is_t5 in (case.split(":") for case in cases or ("bf16:9.0", "fp8:9.0", "bf16:8.0")):
-        text = lowered(backend, precision, tuple(map(int, capability.split("."))), *(T5 if is_t5 else ()))
+    """A case is a precision and a compute capability, as in bf16:9.0, and may end in :t5 or :long."""
+    for case in cases or ("bf16:9.0", "fp8:9.0", "bf16:8.0", "bf16:9.0:t5", "bf16:8.0:long"):
+        precision, capability, variant = f"{case}:".split(":")[:3]
+        settings, changed_launches = VARIANTS[variant]
+        text = lowered(backend, precision, tuple(map(int, capability.split("."))), *settings)
         launches = Counter(re.findall(r"__gpu\$xla\.gpu\.ptx.*?\{name = (?:\\22|\\?\")(\w+)", text))
-        expected = LAUNCHES | MORE_LAUNCHES[precision]
-        assert launches == {name: n for name, n in expected.items() if not (is_t5 and "attention" in name)}, launches
+        assert launches == Counter(LAUNCHES | MORE_LAUNCHES[precision] | changed_launches), launches
         # Or XLA could hand a kernel a transposed buffer.
         assert text.count("operand_layout") >= launches.total()
-        print(f"{backend}, {precision}, compute capability {capability}: {launches.total()} launches")
+        print(f"{backend}, {case}: {launches.total()} launches")
     assemble_cached_kernels()
 
 

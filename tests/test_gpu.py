@@ -74,10 +74,25 @@ def test_fused_kernels_give_the_loss_and_gradient_norm_of_the_reference_in_fp32(
     assert_agree(ours, theirs, loss, grad_norm)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("data.max_length=512", "model.head_size=128", "model.activation=swish"),
+        ("model.positions=relative", "model.activation=gelu_tanh", "model.gated_ffn=true"),
+    ],
+    ids=["long rows", "position bias"],
+)
+def test_attention_in_blocks_and_smooth_activations_match_the_reference_in_fp32(cli, tmp_path, settings):
+    run = ("tfmp", "optimizer.learning_rate=3e-4", *settings)
+    (log, ours), (_, theirs) = train_each(cli, tmp_path, "bf16", run, (*run, "precision=fp32"))
+    assert ALL_FUSED in log
+    assert_agree(ours, theirs, 2e-3, 0.02)
+
+
 def test_an_operation_that_does_not_fit_leaves_the_others_fused_in_fp8(cli, tmp_path):
-    odd = ("tfmp", "optimizer.learning_rate=1e-7", "data.max_length=256", "model.activation=gelu")
+    odd = ("tfmp", "optimizer.learning_rate=1e-7", "model.head_size=48", "model.activation=gelu")
     (log, ours), (_, theirs) = train_each(cli, tmp_path, "fp8", odd, (*odd, "precision=fp32"))
-    assert "norm, loss, fp8 casts; reference: attention, as `data.max_length` is over 128; reference: activation" in log
+    assert "norm, activation, loss, fp8 casts; reference: attention, as `model.head_size` is none of" in log
     assert_agree(ours, theirs, 0.01, 0.05)
 
 

@@ -10,9 +10,10 @@ pytest.importorskip("triton")
 
 from tests.kernels import triton_interpreter
 from tests.steps import VOCABULARY, first_gradient, make_step, relative_error, run_step, some_rows, stage
-from tests.support import T5, tiny_config
+from tests.support import FLAN_T5, tiny_config
 from tfmp.checks import kernel_cases
 from tfmp.kernels.fused import FusedKernels
+from tfmp.kernels.fused_attention import visible_spans
 from tfmp.kernels.interface import (
     NORM_POWER,
     Activation,
@@ -90,6 +91,53 @@ def test_attention(engine, width, kind, dropout, operation):
     )
 
 
+def segments_of(width, *rows):
+    """Each row is its sentences' lengths, and ends in padding."""
+    return np.stack([np.pad(np.repeat(np.arange(len(row)) + 1, row), (0, width - sum(row))) for row in rows]).astype(
+        np.int32
+    )
+
+
+@pytest.mark.parametrize(
+    ("width", "head", "kind", "is_biased"),
+    [(200, 16, "causal", True), (200, 16, "self", True), (200, 16, "cross", False), (40, 128, "self", False)],
+)
+def test_attention_in_blocks(engine, width, head, kind, is_biased):
+    segments = segments_of(width, [3, width // 2, 1, 7, width // 9], [width])
+    # The second row's last blocks of keys are padding, which no query sees.
+    keys = segments_of(width, [width // 2, 2, 30, 5, 1], [20]) if kind == "cross" else segments
+    visibility, hidden = Visibility(segments, keys, kind == "causal"), 2 * head
+
+    def function(kernels, x, memory, kernel, bias, last, line=None):
+        parts = [(x, slice(hidden)), (memory, slice(hidden, None))] if kind == "cross" else [(x + memory, slice(None))]
+        inputs = [(source, DenseWeights("", kernel[:, part] / 4, bias[part])) for source, part in parts]
+        scoring = Scoring(2, head**-0.5, line)
+        return kernels.attention(inputs, DenseWeights("", last, None), scoring, visibility, DROPOUT)
+
+    shapes = [(2, width, 8), (2, width, 8), (8, 3 * hidden), 3 * hidden, (hidden, 8), *[(2, 2 * width)] * is_biased]
+    assert_matches_reference(engine, function, *normal(*shapes))
+
+
+def test_padding_that_sees_no_key_stays_finite_and_moves_nothing(engine):
+    """A full row of sources beside short targets, whose padding fills whole blocks and part of another."""
+    queries, keys = segments_of(200, [9, 30]), segments_of(200, [150, 50])
+
+    def function(kernels, x, memory, kernel, last):
+        inputs = [(x, DenseWeights("", kernel[:, :16], None)), (memory, DenseWeights("", kernel[:, 16:] / 4, None))]
+        output = kernels.attention(
+            inputs, DenseWeights("", last, None), Scoring(1, 0.25), Visibility(queries, keys), None
+        )
+        return output * (queries > 0)[..., None].astype(np.float32)
+
+    assert_matches_reference(engine, function, *normal((1, 200, 8), (1, 200, 8), (8, 48), (16, 8)))
+
+
+def test_a_block_visits_its_own_sentences_and_no_others():
+    own, other = segments_of(200, [60, 10, 70, 5]), segments_of(200, [10, 100, 20, 30])
+    spans = visible_spans(*map(ops.convert_to_tensor, (own, other)))
+    assert ops.convert_to_numpy(spans).tolist() == [[[0, 110], [10, 130], [110, 200], [160, 200]]]
+
+
 @pytest.mark.parametrize("dropout", [DROPOUT, None])
 def test_add_norm(engine, dropout):
     def function(kernels, residual, branch, bias, gamma, beta):
@@ -104,18 +152,26 @@ def test_first_norm(engine):
     )
 
 
-@pytest.mark.parametrize(("activation", "size"), [("relu", 532), ("gelu", 16)])
-def test_feed_forward(engine, activation, size):
+@pytest.mark.parametrize(
+    ("activation", "size", "operation"),
+    [
+        (Activation("relu"), 532, "activation"),
+        (Activation("gelu"), 16, "norm"),
+        (Activation("gelu"), 24, "activation"),
+        (Activation("swish"), 24, "activation"),
+        (Activation("gelu_tanh", True), 532, "activation"),
+        (Activation("relu", True), 24, "activation"),
+    ],
+    ids=str,
+)
+def test_feed_forward(engine, activation, size, operation):
     def function(kernels, x, inner, bias, outer):
         layers = DenseWeights("", inner, bias), DenseWeights("", outer, None)
-        return kernels.feed_forward(x, *layers, Activation(activation), DROPOUT)
+        return kernels.feed_forward(x, *layers, activation, DROPOUT)
 
-    assert_matches_reference(
-        engine,
-        function,
-        *normal((2, 37, 8), (8, size), size, (size, 8)),
-        kernels=fused("activation" if activation == "relu" else "norm"),
-    )
+    wide = size * (1 + activation.is_gated)
+    inputs = normal((2, 37, 8), (8, wide), wide, (size, 8))
+    assert_matches_reference(engine, function, *inputs, kernels=fused(operation))
 
 
 @pytest.mark.parametrize(("vocab_size", "padded"), [(101, 128), (9000, 9024)])
@@ -185,23 +241,12 @@ def test_fused_and_reference_operations_mix_and_are_recomputed(engine, reference
     assert relative_error(first_gradient(step, some_rows(), micro_batches=2)[1], reference[1]) < 1e-4
 
 
-def test_an_option_with_no_fused_kernel_is_never_run_as_another():
-    layer, x = DenseWeights("", None, None), np.ones((1, 1, 8), np.float32)
-    for activation, name in (
-        (Activation("gelu"), "gelu"),
-        (Activation("swish"), "swish"),
-        (Activation("relu", True), "gated relu"),
-    ):
-        with pytest.raises(NotImplementedError, match=name):
-            fused().feed_forward(x, layer, layer, activation, None)
-    with pytest.raises(NotImplementedError, match="position bias"):
-        fused().attention([(x, layer)], layer, Scoring(1, 1.0, x), None, None)
-
-
-def test_a_t5_step_with_every_fused_kernel_that_fits(engine):
-    wanted = first_gradient(make_step(engine, *T5), some_rows())[1]
-    step = fused_step(engine, "fp32", *T5, "train.recompute=true", operations=("norm", "activation", "loss"))
-    assert relative_error(first_gradient(step, some_rows())[1], wanted) < 1e-4
+def test_a_flan_t5_step_with_every_fused_kernel(engine):
+    settings = (*FLAN_T5, "model.head_size=16")
+    wanted = first_gradient(make_step(engine, *settings), some_rows())[1]
+    step = fused_step(engine, "fp32", *settings, "train.recompute=true")
+    ours = first_gradient(step, some_rows())[1]
+    assert max(relative_error(ours[name], wanted[name]) for name in wanted) < 1e-4
 
 
 def test_fused_attention_without_biases(engine):
@@ -228,3 +273,17 @@ def test_the_comparison_names_the_operation_whose_kernel_is_wrong(make_engine, m
     faults = kernel_cases.faults_of(make_engine("fp16"), config, kernels, wrong or OPERATIONS)
     assert list(faults) == wrong
     assert all("disagrees with the reference" in fault for fault in faults.values())
+
+
+@pytest.mark.parametrize("operation", ["attention", "activation"])
+def test_the_comparison_covers_a_position_bias_and_a_gate(make_engine, operation):
+    config, engine = tiny_config(*FLAN_T5, "model.head_size=16", "data.max_length=16"), make_engine("fp16")
+
+    def with_a_wrong_bias_gradient(description):
+        *others, last = triton_interpreter.launch(description)
+        is_wrong = description.constants.get("BIASED") or description.constants.get("PARTS") == 2
+        return [*others, last * 0.9 if is_wrong and description.kernel.__name__.endswith("backward") else last]
+
+    assert kernel_cases.faults_of(engine, config, fused(), [operation]) == {}
+    faults = kernel_cases.faults_of(engine, config, FusedKernels(with_a_wrong_bias_gradient, OPERATIONS), [operation])
+    assert "disagrees with the reference" in faults[operation]

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from tests.benchmarks.made_up import survey_of
-from tests.support import LSTM, tiny_config
+from tests.support import FLAN_T5, LSTM, tiny_config
 from tfmp.checks import kernel_cases
 from tfmp.checks.kernel_comparison import verified_kernels
 from tfmp.engines import Runtime
@@ -24,9 +24,10 @@ ALL = ("attention", "norm", "activation", "loss")
     ("settings", "fused", "said"),
     [
         ((), ALL, "): attention, norm, activation, loss"),
-        (("data.max_length=256",), ALL[1:], "; reference: attention, as `data.max_length` is over 128"),
+        (("data.max_length=2048", "model.head_size=128", "train.batch_tokens=2048"), ALL, "): attention, norm"),
+        (("data.max_length=2049", "train.batch_tokens=4096"), ALL[1:], "attention, as `data.max_length` is over 2048"),
         (("model.heads=4",), ALL[1:], "; reference: attention, as `model.hidden_size` / `model.heads`"),
-        (("model.activation=gelu", "train.kernels=fused"), ("attention", "norm", "loss"), "activation, as gelu has no"),
+        ((*FLAN_T5, "model.head_size=16", "train.kernels=fused"), ALL, "): attention, norm, activation, loss"),
         (LSTM, ("attention", "norm", "loss"), "reference: recurrence, as the LSTM has no fused kernel"),
     ],
 )

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from keras import ops
@@ -16,6 +16,7 @@ from tfmp.errors import OutOfMemoryError
 from tfmp.kernels.bridges import PTX_CALL
 from tfmp.kernels.fused import FusedKernels
 from tfmp.kernels.interface import (
+    RELU,
     Activation,
     DenseWeights,
     Dropout,
@@ -112,16 +113,19 @@ class Cases:
         """Causal self-attention, whose result is then the query of cross-attention."""
         model, hidden, width = self._model, self._model.attention_size, self._width
         scoring = Scoring(model.heads, model.attention_scale)
-        segments = np.stack([np.arange(width) // (3 + 20 * row) + 1 for row in range(_ROWS)]).astype(np.int32)
+        segments = np.stack([np.arange(width) // length + 1 for length in (3, 23, 63, width)]).astype(np.int32)
 
-        def function(kernels: Kernels, x: Tensor, memory: Tensor, kernel: Tensor, bias: Tensor, last: Tensor) -> Tensor:
+        def function(
+            kernels: Kernels, x: Tensor, memory: Tensor, kernel: Tensor, bias: Tensor, last: Tensor, line: Tensor = None
+        ) -> Tensor:
             x, memory, ids = self._narrow(x), self._narrow(memory), ops.convert_to_tensor(segments)
             dropout, output = self._dropout(self._model.attention_dropout, _ROWS), DenseWeights("", last, None)
             whole, query, key_value = (
                 DenseWeights("", kernel[:, part], bias[part])
                 for part in (slice(None), slice(hidden), slice(hidden, None))
             )
-            x = kernels.attention([(x, whole)], output, scoring, Visibility(ids, ids, causal=True), dropout)
+            biased = replace(scoring, position_bias=line)
+            x = kernels.attention([(x, whole)], output, biased, Visibility(ids, ids, causal=True), dropout)
             return to_float32(
                 kernels.attention([(x, query), (memory, key_value)], output, scoring, Visibility(ids, ids), dropout)
             )
@@ -130,11 +134,10 @@ class Cases:
         # Unscaled scores of inputs this large would be so sharp that rounding swamps the comparison.
         softening = 1.0 if model.scale_attention else model.head_width**-0.25
         weights = (self._normal(hidden, 3 * hidden, scale=scale * softening), self._normal(3 * hidden, scale=0.1))
-        return Case(
-            function,
-            (self._normal(*shape), self._normal(*shape), *weights, self._normal(hidden, hidden, scale=scale)),
-            shape,
-        )
+        inputs = [self._normal(*shape), self._normal(*shape), *weights, self._normal(hidden, hidden, scale=scale)]
+        if model.positions == "relative":
+            inputs.append(self._normal(model.heads, 2 * width))
+        return Case(function, inputs, shape)
 
     def _norm(self) -> Case:
         hidden, width = self._model.hidden_size, self._width
@@ -152,8 +155,14 @@ class Cases:
     def _feed_forward(self, in_fp8: bool) -> Case:
         """The first layer's sums are exact and never zero, or rounding would flip some ReLUs and swamp the error."""
         model, shape = self._model, (_ROWS, self._width, self._model.hidden_size)
-        x, inner = (np.rint(self._normal(*size, scale=0.5)) for size in (shape, (model.hidden_size, model.ffn_size)))
-        bias = np.rint(self._normal(model.ffn_size)) + np.float32(0.5)
+        activation = Activation(model.activation, model.gated_ffn)
+        wide = model.ffn_size * (1 + activation.is_gated)
+        x, inner = (np.rint(self._normal(*size, scale=0.5)) for size in (shape, (model.hidden_size, wide)))
+        bias = np.rint(self._normal(wide)) + np.float32(0.5)
+        if activation != RELU:  # by a power of two, into the range where the curves differ from a ReLU
+            shrink = np.float32(2.0 ** (2 - model.hidden_size.bit_length() // 2))
+            inner *= shrink
+            bias *= shrink
         outer = self._normal(model.ffn_size, model.hidden_size, scale=model.ffn_size**-0.5)
         ranges = np.array([4, 4, 16, 256, 1, 16], np.float32)
 
@@ -162,7 +171,7 @@ class Cases:
                 kernels = kernels.in_fp8(Ranges(ops.convert_to_tensor(ranges), ["inner", "outer"]))
             layers = DenseWeights("inner", inner, bias), DenseWeights("outer", outer, None)
             dropout = self._dropout(model.ffn_dropout, _ROWS)
-            return to_float32(kernels.feed_forward(self._narrow(x), *layers, Activation(model.activation), dropout))
+            return to_float32(kernels.feed_forward(self._narrow(x), *layers, activation, dropout))
 
         return Case(function, (x, inner, bias, outer), shape)
 

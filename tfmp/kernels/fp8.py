@@ -15,6 +15,7 @@ from tfmp.kernels.interface import (
     GRADIENT,
     INPUT,
     NORM_POWER,
+    RELU,
     WEIGHT,
     Activation,
     DenseWeights,
@@ -51,8 +52,8 @@ class Fp8Kernels(FusedKernels):
     def feed_forward(
         self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, dropout: Dropout | None
     ) -> Tensor:
-        """Two dense layers whose wide activation, and its gradient, are written in fp8 only."""
-        if not self._fuses_activation(activation):
+        """With a plain ReLU, two dense layers whose wide activation, and its gradient, are written in fp8 only."""
+        if "activation" not in self._operations or activation != RELU:
             return super().feed_forward(x, inner, outer, activation, dropout)
         (noise, row_keys), dtype = noise_of(dropout, x.shape[0]), x.dtype.name
         first, second = self._ranges.slot(inner.name), self._ranges.slot(outer.name)

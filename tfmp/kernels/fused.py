@@ -6,8 +6,10 @@ from typing import Any
 
 from keras import ops
 
+from tfmp.kernels import fused_attention
 from tfmp.kernels.bridges import bridge
 from tfmp.kernels.interface import (
+    RELU,
     Activation,
     DenseWeights,
     Dropout,
@@ -27,8 +29,8 @@ from tfmp.kernels.reference.loss import logits_of
 from tfmp.kernels.target import Target
 from tfmp.kernels.tensors import bias_or_zeros, flatten_rows, sum_over_rows, to_float32
 from tfmp.kernels.triton import activation as relu
-from tfmp.kernels.triton import add_norm, attention, loss
-from tfmp.kernels.triton.launch import Launch, Launcher, noise_of
+from tfmp.kernels.triton import add_norm, loss, smooth_activation
+from tfmp.kernels.triton.launch import Launch, Launcher, Noise, noise_of
 from tfmp.kernels.triton.ptx import custom_call
 
 
@@ -62,29 +64,9 @@ class FusedKernels(ReferenceKernels):
     ) -> Tensor:
         if "attention" not in self._operations:
             return self.dense(self._reference_context(inputs, scoring, visibility, dropout), last, biased=False)
-        if scoring.position_bias is not None:
-            raise NotImplementedError("a position bias has no fused kernel")
-        noise, row_keys = noise_of(dropout, inputs[0][0].shape[0])
-        settings, count = attention.Settings(scoring.heads, scoring.scale, visibility.causal, noise), len(inputs)
-
-        def forward(bias: Tensor, *tensors: Tensor) -> Any:
-            """`bias` is already in the projections. It is here for its gradient, which the kernel sums on its way."""
-            projections, labels = tensors[:count], tensors[count:]
-            results = self._launch(attention.forward(settings, projections, labels))
-            return (results[0],), (projections, labels, results)
-
-        def backward(saved: Any, upstream: Tensor) -> Any:
-            projections, labels, results = saved
-            *gradients, sums = self._launch(attention.backward(settings, projections, labels, results, upstream))
-            return ops.sum(sums, axis=0), *gradients[:count], None, None, None
-
-        (context,) = bridge.with_gradient(forward, backward)(
-            ops.concatenate([bias_or_zeros(layer.bias, layer.kernel.shape[1]) for _, layer in inputs]),
-            *(self.dense(x, _with_constant_bias(layer)) for x, layer in inputs),
-            visibility.query_segments,
-            visibility.key_segments,
-            row_keys,
-        )
+        projections = [self.dense(x, _with_constant_bias(layer)) for x, layer in inputs]
+        biases = ops.concatenate([bias_or_zeros(layer.bias, layer.kernel.shape[1]) for _, layer in inputs])
+        context = fused_attention.attend(self._launch, projections, biases, scoring, visibility, dropout)
         return self.dense(context, last, biased=False)
 
     def _reference_context(
@@ -126,10 +108,15 @@ class FusedKernels(ReferenceKernels):
     def feed_forward(
         self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, dropout: Dropout | None
     ) -> Tensor:
-        if not self._fuses_activation(activation):
+        if "activation" not in self._operations:
             return self.dense(activate(self.dense(x, inner), activation, dropout), outer, biased=False)
         noise, row_keys = noise_of(dropout, x.shape[0])
+        operation = self._rectified(noise) if activation == RELU else self._smooth(activation, noise)
+        bias = bias_or_zeros(inner.bias, inner.kernel.shape[1])
+        (active,) = operation(self.dense(x, inner, biased=False), bias, row_keys)
+        return self.dense(active, outer, biased=False)
 
+    def _rectified(self, noise: Noise) -> Any:
         def forward(wide: Tensor, bias: Tensor, row_keys: Tensor) -> Any:
             active, bits = self._launch(relu.forward(wide, bias, row_keys, noise))
             return (active,), bits
@@ -138,14 +125,19 @@ class FusedKernels(ReferenceKernels):
             d_wide, sums = self._launch(relu.backward(bits, upstream, noise))
             return d_wide, ops.sum(sums, axis=0), None
 
-        bias = bias_or_zeros(inner.bias, inner.kernel.shape[1])
-        (active,) = bridge.with_gradient(forward, backward)(self.dense(x, inner, biased=False), bias, row_keys)
-        return self.dense(active, outer, biased=False)
+        return bridge.with_gradient(forward, backward)
 
-    def _fuses_activation(self, activation: Activation) -> bool:
-        if "activation" in self._operations and activation != Activation("relu"):
-            raise NotImplementedError(f"{'gated ' * activation.is_gated}{activation.function} has no fused kernel")
-        return "activation" in self._operations
+    def _smooth(self, activation: Activation, noise: Noise) -> Any:
+        def forward(wide: Tensor, bias: Tensor, row_keys: Tensor) -> Any:
+            (active,) = self._launch(smooth_activation.forward(wide, bias, row_keys, activation, noise))
+            return (active,), (wide, bias, row_keys)
+
+        def backward(saved: Any, upstream: Tensor) -> Any:
+            wide, bias, row_keys = saved
+            d_wide, sums = self._launch(smooth_activation.backward(wide, bias, row_keys, upstream, activation, noise))
+            return d_wide, ops.sum(sums, axis=0), None
+
+        return bridge.with_gradient(forward, backward)
 
     def loss(
         self, hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, smoothing: float

@@ -53,13 +53,17 @@ class Scoring:
 
     heads: int
     scale: float
-    position_bias: Tensor | None = None  # float32 [heads, queries, keys], the same for every row
+    # Float32 [heads, 2 * slots], for a key that lies from slots - 1 before its query to as many after it, and one more.
+    position_bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Activation:
     function: str
     is_gated: bool = False  # the input's first half is activated, and multiplied by its second
+
+
+RELU = Activation("relu")
 
 
 @dataclass(frozen=True)

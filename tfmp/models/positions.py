@@ -56,9 +56,5 @@ class PositionBias(NamedLayer):
         return ops.sum(ops.where(is_chosen[..., None], self.table.value, 0.0), axis=-2)
 
     def for_rows(self, width: Any) -> Tensor:
-        """[heads, queries, keys]. Repeating the line of all offsets, and cutting it one shorter, shifts each row."""
-        heads = self.table.shape[1]
-        line = ops.transpose(self.at(ops.arange(2 * width, dtype="int32") - (width - 1)))
-        repeated = ops.reshape(ops.broadcast_to(line[:, None, :], (heads, width, 2 * width)), (heads, -1))
-        shifted = ops.reshape(repeated[:, : width * (2 * width - 1)], (heads, width, 2 * width - 1))
-        return shifted[:, :, width - 1 :]
+        """As `Scoring.position_bias`."""
+        return ops.transpose(self.at(ops.arange(2 * width, dtype="int32") - (width - 1)))

@@ -64,8 +64,16 @@ def attend(
         return context, gradient
 
     split = (ops.reshape(x, (shape_of(x)[0], rows * heads, hidden // heads)) for x in (query, key, value))
-    biases = [] if position_bias is None else [position_bias]
+    biases = [] if position_bias is None else [_for_each_pair(position_bias, queries)]
     return ops.reshape(attended(*split, mask, *biases), (queries, rows, hidden))
+
+
+def _for_each_pair(line: Tensor, width: Any) -> Tensor:
+    """[heads, queries, keys]. Repeating the line of all offsets, and cutting it one shorter, shifts each row."""
+    heads = line.shape[0]
+    repeated = ops.reshape(ops.broadcast_to(line[:, None, :], (heads, width, 2 * width)), (heads, -1))
+    shifted = ops.reshape(repeated[:, : width * (2 * width - 1)], (heads, width, 2 * width - 1))
+    return shifted[:, :, width - 1 :]
 
 
 def swap_rows_and_slots(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Attention over a packed row as one kernel each way, with the mask and dropout inside.
+"""Attention over a short packed row as one kernel each way, with the mask and dropout inside.
 
 A program holds all of a head's keys, so there is no running softmax. It reads and writes the projections
 where the matmuls leave them, so nothing is transposed or concatenated.
@@ -13,19 +13,22 @@ import triton.language as tl
 from tfmp.kernels.interface import Tensor
 from tfmp.kernels.triton.launch import Launch, Noise, Shaped, integers, is_kept, like
 
+WIDEST_ROW, WIDEST_HEAD = 128, 64  # more keys than this do not fit in a program's registers
 FORWARD_TILING = {"QUERIES": 64, "num_warps": 4, "num_stages": 1}
 BACKWARD_TILING = {"QUERIES": 16, "num_warps": 4, "num_stages": 3}  # small enough for two on a multiprocessor
-_LOG2_E = tl.constexpr(1.4426950408889634)
-_MASKED = tl.constexpr(-(2.0**100))  # a power of two, so that scaling it rounds nothing
+LOG2_E = tl.constexpr(1.4426950408889634)
+MASKED = tl.constexpr(-(2.0**100))  # a power of two, so that scaling it rounds nothing
 
 
 @triton.jit
-def _load(start: tl.tensor, slots: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+def load_head(
+    start: tl.tensor, slots: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
     return tl.load(start + slots[:, None] * stride + tl.arange(0, SIZE)[None, :], slots[:, None] < WIDTH, 0.0)
 
 
 @triton.jit
-def _store(
+def store_head(
     start: tl.tensor, slots: tl.tensor, tile: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr
 ) -> None:
     pointers = start + slots[:, None] * stride + tl.arange(0, SIZE)[None, :]
@@ -33,7 +36,7 @@ def _store(
 
 
 @triton.jit
-def _places(
+def places(
     segments: tl.tensor, slots: tl.tensor, ahead: tl.tensor, NONE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """Sets segments far apart on a line, so that one comparison tests both the segment and the order.
@@ -58,23 +61,23 @@ def attention_forward(
     head, row = program // BLOCKS % HEADS, (program // (BLOCKS * HEADS)).to(tl.int64)
     queries, keys = program % BLOCKS * QUERIES + tl.arange(0, QUERIES), tl.arange(0, KEYS)
     values_start = second + row * WIDTH * KEY_STRIDE + KEY_STRIDE - HIDDEN + head * SIZE
-    query = _load(first + row * WIDTH * QUERY_STRIDE + head * SIZE, queries, QUERY_STRIDE, WIDTH, SIZE)
-    key = _load(values_start - HIDDEN, keys, KEY_STRIDE, WIDTH, SIZE)
-    value = _load(values_start, keys, KEY_STRIDE, WIDTH, SIZE)
+    query = load_head(first + row * WIDTH * QUERY_STRIDE + head * SIZE, queries, QUERY_STRIDE, WIDTH, SIZE)
+    key = load_head(values_start - HIDDEN, keys, KEY_STRIDE, WIDTH, SIZE)
+    value = load_head(values_start, keys, KEY_STRIDE, WIDTH, SIZE)
     row_key = tl.load(row_keys + row)
-    own = _places(query_segments + row * WIDTH, queries, lookahead, -4, WIDTH)
-    theirs = _places(key_segments + row * WIDTH, keys, 0, -8, WIDTH)
+    own = places(query_segments + row * WIDTH, queries, lookahead, -4, WIDTH)
+    theirs = places(key_segments + row * WIDTH, keys, 0, -8, WIDTH)
 
     scores = tl.dot(query, tl.trans(key))
-    scores = tl.where(own[:, None] - theirs[None, :] < 2 * WIDTH, scores, _MASKED)
-    largest = tl.max(scores, 1) * (_LOG2_E * SCALE)
-    weights = tl.exp2(scores * (_LOG2_E * SCALE) - largest[:, None])
+    scores = tl.where(own[:, None] - theirs[None, :] < 2 * WIDTH, scores, MASKED)
+    largest = tl.max(scores, 1) * (LOG2_E * SCALE)
+    weights = tl.exp2(scores * (LOG2_E * SCALE) - largest[:, None])
     total = tl.sum(weights, 1)
     if THRESHOLD:
         elements = (head * WIDTH + queries[:, None]) * WIDTH
         weights = tl.where(is_kept(row_key, site, elements, keys[None, :], THRESHOLD), weights, 0.0)
     attended = tl.dot(weights.to(value.dtype), value) * (KEEP_SCALE / total)[:, None]
-    _store(context + row * WIDTH * HIDDEN + head * SIZE, queries, attended, HIDDEN, WIDTH, SIZE)
+    store_head(context + row * WIDTH * HIDDEN + head * SIZE, queries, attended, HIDDEN, WIDTH, SIZE)
     tl.store(log_totals + (row * HEADS + head) * WIDTH + queries, largest + tl.log2(total), queries < WIDTH)
 
 
@@ -95,23 +98,23 @@ def attention_backward(
     at_queries = row * WIDTH * QUERY_STRIDE + head * SIZE
     at_values = row * WIDTH * KEY_STRIDE + KEY_STRIDE - HIDDEN + head * SIZE
     at_context = row * WIDTH * HIDDEN + head * SIZE
-    key = _load(second + at_values - HIDDEN, keys, KEY_STRIDE, WIDTH, SIZE)
-    value = _load(second + at_values, keys, KEY_STRIDE, WIDTH, SIZE)
-    theirs = _places(key_segments + row * WIDTH, keys, 0, -8, WIDTH)
+    key = load_head(second + at_values - HIDDEN, keys, KEY_STRIDE, WIDTH, SIZE)
+    value = load_head(second + at_values, keys, KEY_STRIDE, WIDTH, SIZE)
+    theirs = places(key_segments + row * WIDTH, keys, 0, -8, WIDTH)
     row_key = tl.load(row_keys + row)
     d_key, d_value = tl.zeros((KEYS, SIZE), tl.float32), tl.zeros((KEYS, SIZE), tl.float32)
     d_queries = tl.zeros((SIZE, QUERIES), tl.float32)
     for start in range(0, WIDTH, QUERIES):
         queries = start + tl.arange(0, QUERIES)
-        query = _load(first + at_queries, queries, QUERY_STRIDE, WIDTH, SIZE)
-        d_context = _load(upstream + at_context, queries, HIDDEN, WIDTH, SIZE)
-        attended = _load(context + at_context, queries, HIDDEN, WIDTH, SIZE)
+        query = load_head(first + at_queries, queries, QUERY_STRIDE, WIDTH, SIZE)
+        d_context = load_head(upstream + at_context, queries, HIDDEN, WIDTH, SIZE)
+        attended = load_head(context + at_context, queries, HIDDEN, WIDTH, SIZE)
         overlap = tl.sum(d_context.to(tl.float32) * attended.to(tl.float32), 1)
         log_total = tl.load(log_totals + (row * HEADS + head) * WIDTH + queries, queries < WIDTH, 0.0)
-        own = _places(query_segments + row * WIDTH, queries, lookahead, -4, WIDTH)
+        own = places(query_segments + row * WIDTH, queries, lookahead, -4, WIDTH)
 
-        scores = tl.dot(key, tl.trans(query)) * (_LOG2_E * SCALE) - log_total[None, :]
-        probabilities = tl.exp2(tl.where(own[None, :] - theirs[:, None] < 2 * WIDTH, scores, _MASKED))
+        scores = tl.dot(key, tl.trans(query)) * (LOG2_E * SCALE) - log_total[None, :]
+        probabilities = tl.exp2(tl.where(own[None, :] - theirs[:, None] < 2 * WIDTH, scores, MASKED))
         weights = probabilities
         if THRESHOLD:
             kept = is_kept(row_key, site, (head * WIDTH + queries[None, :]) * WIDTH, keys[:, None], THRESHOLD)
@@ -121,12 +124,12 @@ def attention_backward(
         d_key = tl.dot(d_scores, query, d_key)
         d_query = tl.dot(tl.trans(key), d_scores) * SCALE
         d_queries += d_query
-        _store(d_first + at_queries, queries, tl.trans(d_query), QUERY_STRIDE, WIDTH, SIZE)
+        store_head(d_first + at_queries, queries, tl.trans(d_query), QUERY_STRIDE, WIDTH, SIZE)
     d_keys_and_values = d_second
     if QUERY_STRIDE == KEY_STRIDE:  # self-attention, whose projections are one tensor
         d_keys_and_values = d_first
-    _store(d_keys_and_values + at_values - HIDDEN, keys, d_key * SCALE, KEY_STRIDE, WIDTH, SIZE)
-    _store(d_keys_and_values + at_values, keys, d_value, KEY_STRIDE, WIDTH, SIZE)
+    store_head(d_keys_and_values + at_values - HIDDEN, keys, d_key * SCALE, KEY_STRIDE, WIDTH, SIZE)
+    store_head(d_keys_and_values + at_values, keys, d_value, KEY_STRIDE, WIDTH, SIZE)
     sums = partial_sums + row * 3 * HIDDEN + head * SIZE + tl.arange(0, SIZE)
     tl.store(sums, tl.sum(d_queries, 1))
     tl.store(sums + HIDDEN, 0.0)  # the keys' bias moves all of a query's scores alike
@@ -143,12 +146,9 @@ class Settings(NamedTuple):
 def forward(settings: Settings, projections: Sequence[Tensor], labels: Sequence[Tensor]) -> Launch:
     """Gives the context and the softmax's log totals. `labels` are both sides' segments and the rows' keys."""
     constants, (rows, width, _) = _constants(settings, projections, FORWARD_TILING), projections[0].shape
-    outputs = (
-        Shaped((rows, width, settings.heads * constants["SIZE"]), projections[0].dtype.name),
-        Shaped((rows, settings.heads, width), "float32"),
-    )
     programs = rows * settings.heads * triton.cdiv(width, constants["QUERIES"])
-    return Launch(attention_forward, programs, _inputs(settings, projections, labels), outputs, constants)
+    inputs = inputs_of(settings, projections, labels)
+    return Launch(attention_forward, programs, inputs, results_of(settings, projections), constants)
 
 
 def backward(
@@ -159,35 +159,49 @@ def backward(
     upstream: Tensor,
 ) -> Launch:
     """Gives two gradients, of which self-attention uses the first, and partial sums of the biases'."""
-    rows, _, hidden = upstream.shape
-    unused = [Shaped((1,), upstream.dtype.name)] * (2 - len(projections))
+    rows = upstream.shape[0]
     return Launch(
         attention_backward,
         rows * settings.heads,
-        (*_inputs(settings, projections, labels), *results, upstream),
-        (*map(like, projections), *unused, Shaped((rows, 3 * hidden), "float32")),
+        (*inputs_of(settings, projections, labels), *results, upstream),
+        gradient_outputs(projections, rows),
         _constants(settings, projections, BACKWARD_TILING),
     )
 
 
 def _constants(settings: Settings, projections: Sequence[Tensor], tiling: dict[str, int]) -> dict[str, Any]:
-    width, hidden = projections[0].shape[1], sum(part.shape[2] for part in projections) // 3
-    keys = max(16, triton.next_power_of_2(width))
+    keys = max(16, triton.next_power_of_2(projections[0].shape[1]))
+    return layout_constants(settings, projections) | tiling | {"KEYS": keys, "QUERIES": min(keys, tiling["QUERIES"])}
+
+
+def layout_constants(settings: Settings, projections: Sequence[Tensor]) -> dict[str, Any]:
     return {
-        **tiling,
         **settings.noise.constants(),
-        "WIDTH": width,
-        "KEYS": keys,
-        "QUERIES": min(keys, tiling["QUERIES"]),
+        "WIDTH": projections[0].shape[1],
         "HEADS": settings.heads,
         "SCALE": settings.scale,
-        "SIZE": hidden // settings.heads,
+        "SIZE": _hidden_size(projections) // settings.heads,
         "QUERY_STRIDE": projections[0].shape[2],
         "KEY_STRIDE": projections[-1].shape[2],
     }
 
 
-def _inputs(settings: Settings, projections: Sequence[Tensor], labels: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def results_of(settings: Settings, projections: Sequence[Tensor]) -> tuple[Shaped, Shaped]:
+    rows, width, _ = projections[0].shape
+    context = Shaped((rows, width, _hidden_size(projections)), projections[0].dtype.name)
+    return context, Shaped((rows, settings.heads, width), "float32")
+
+
+def gradient_outputs(projections: Sequence[Tensor], partial_sums: int) -> tuple[Shaped, ...]:
+    unused = [Shaped((1,), projections[0].dtype.name)] * (2 - len(projections))
+    return *map(like, projections), *unused, Shaped((partial_sums, 3 * _hidden_size(projections)), "float32")
+
+
+def _hidden_size(projections: Sequence[Tensor]) -> int:
+    return sum(part.shape[2] for part in projections) // 3
+
+
+def inputs_of(settings: Settings, projections: Sequence[Tensor], labels: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Causality is no constant, so that the encoder and the decoder share their compiled kernels."""
     first, second = projections[0], projections[-1]
     return first, second, *labels, integers(settings.noise.site, 0 if settings.causal else first.shape[1])

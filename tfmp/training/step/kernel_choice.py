@@ -17,8 +17,8 @@ FP8_CASTS = "fp8 casts"  # the one operation with no reference
 
 _FIRST_CAPABILITY = (8, 0)
 _OLDEST_TRITON = "3.7"
-_WIDEST_ROW = 128
-_HEAD_SIZES = (16, 32, 64)
+_WIDEST_ROW = 2048  # the reference, with which the kernel is compared first, needs memory by the square of this
+_HEAD_SIZES = (16, 32, 64, 128)
 _WIDEST_NORM = 8192
 _FP8_MULTIPLE = 16
 
@@ -72,12 +72,6 @@ def choose_kernels(config: Config, runtime: Runtime, survey: Survey) -> KernelCh
     if config.model.type == "lstm":
         operations.remove("activation")
         lacking["recurrence"] = "the LSTM has no fused kernel"
-    elif config.model.activation != "relu" or config.model.gated_ffn:
-        operations.remove("activation")
-        lacking["activation"] = f"{'gated ' * config.model.gated_ffn}{config.model.activation} has no fused kernel"
-    if config.model.positions == "relative":
-        operations.remove("attention")
-        lacking["attention"] = "a relative position bias has no fused kernel"
     capabilities = visible_capabilities(survey)[: runtime.replicas] if runtime.device == "gpu" else []
     is_required = config.train.kernels == "fused"
     if obstacle := _obstacle_to_all(config, runtime, capabilities):
