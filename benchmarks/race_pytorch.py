@@ -111,7 +111,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", nargs="+", default=["transformer_big.yml", "reference_workload.yml"])
     parser.add_argument("--set", action="append", default=[])
-    parser.add_argument("--tokens", type=int, nargs="+", default=[16384, 4096], help="slots a side a step")
+    parser.add_argument(
+        "--tokens", type=int, nargs="+", default=[16384, 4096], help="source tokens a step, padding included"
+    )
     parser.add_argument(
         "--contenders",
         nargs="+",

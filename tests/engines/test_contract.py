@@ -64,7 +64,8 @@ class OverflowsOnMarkedRows(TrainingProgram):
 
 
 def test_an_overflow_on_one_replica_skips_the_step_on_all(make_engine):
-    step = make_step(make_engine("fp16", replicas=2), "optimizer.ema_decay=0.9")
+    """Muon leaves some weights to AdamW, so this covers both."""
+    step = make_step(make_engine("fp16", replicas=2), "optimizer.ema_decay=0.9", "optimizer.name=muon")
     step.program = OverflowsOnMarkedRows(step.program.config, VOCABULARY, "fp16", ReferenceKernels())
     step.trainer = step.engine.trainer(step.program, step.program.initial_state())
     only_padding_on_replica_1 = some_rows()
@@ -76,7 +77,7 @@ def test_an_overflow_on_one_replica_skips_the_step_on_all(make_engine):
     marked[2, 6] = 7
     assert not run_step(step, marked).is_finite
     for replica in range(2):
-        for group in ("weights", "adam_mean", "adam_square", "ema"):
+        for group in ("weights", "adam_mean", "adam_square", "muon_momentum", "ema"):
             assert np.array_equal(flat(step.engine.fetch(step.trainer.group(group, replica))), flat(before[group]))
         scalars = step.engine.fetch(step.trainer.group("scalars", replica))
         assert (scalars["backoff.scale"], scalars["updates"]) == (2**13, 1)

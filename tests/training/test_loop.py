@@ -67,7 +67,7 @@ def test_two_replicas_evaluating_and_stopping_early(cli, tmp_path, monkeypatch):
     assert len(set(compiled)) == 1
     assert set(waits) == {1, 10, 20, 30, 40, 50}  # the host waits for the device nowhere else
     assert log.count("step 40 |") == 1
-    assert "512 slots a side an update = 2 replica(s)" in log
+    assert "512 source tokens and as many target tokens a step, padding included = 2 replica(s)" in log
     assert trained[-1]["tokens_per_s"] / trained[-1]["steps_per_s"] > 2 * 256
     assert trained[-1]["seconds_apart"]["evaluating"] // 1000 == 4  # each evaluation's leap, and none in training
     assert trained[-1]["training_seconds"] < 1000

@@ -59,6 +59,17 @@ def test_7_and_13_steps_are_20_even_in_a_moved_directory(cli, first_seven, tmp_p
     assert logged[0] == logged[1]
 
 
+def test_muon_takes_over_with_a_warning_and_then_resumes_exactly(cli, first_seven, tmp_path):
+    whole, parted = (shutil.copytree(first_seven, tmp_path / name) for name in ("whole", "parted"))
+    assert "The matrices' moments start from zero" in train(cli, whole, 11, "optimizer.name=muon").err
+    train(cli, parted, 9, "optimizer.name=muon")
+    assert "start from zero" not in train(cli, parted, 11, "optimizer.name=muon").err
+    ours, theirs = (RunDirectory(run).newest_intact().state for run in (parted, whole))
+    assert ours["muon_momentum"].keys() == {name for name in ours["weights"] if name.endswith(".kernel")}
+    for group in theirs:
+        assert np.array_equal(flat(ours[group]), flat(theirs[group])), group
+
+
 def test_another_precision_and_replica_count_keep_the_optimizer(cli, first_seven, tmp_path):
     folder = shutil.copytree(first_seven, tmp_path / "run")
     before = RunDirectory(folder).newest_intact().state

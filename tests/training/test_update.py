@@ -5,6 +5,7 @@ from keras import ops
 
 from tfmp.config import OptimizerConfig
 from tfmp.training.step.loss_scale import INITIAL, LARGEST, SMALLEST, Backoff, LogMax, StaticScale
+from tfmp.training.step.muon import next_momenta_and_steps
 from tfmp.training.step.schedule import learning_rate
 from tfmp.training.step.update import complete_state, update
 
@@ -30,6 +31,36 @@ def test_agrees_with_keras_adamw():
         oracle.apply([gradients[name] for name in weights], variables)
     for variable in variables:
         np.testing.assert_allclose(state["weights"][variable.name], variable.numpy(), atol=1e-6)
+
+
+def test_agrees_with_keras_muon():
+    generator = np.random.default_rng(0)
+    shapes = {"a.kernel": (4, 6), "b.kernel": (4, 6), "tall.kernel": (7, 3), "embedding.table": (5, 4), "a.bias": (6,)}
+    weights = {name: generator.standard_normal(shape, "f") for name, shape in shapes.items()}
+    settings = OptimizerConfig(name="muon", weight_decay=0.1, clip_norm=2.0, epsilon=1e-3)
+    variables = [keras.Variable(value.copy(), name=name) for name, value in weights.items()]
+    adam = {"adam_beta_2": settings.beta2, "adam_weight_decay": 0.1, "epsilon": 1e-3}
+    oracle = keras.optimizers.Muon(0.05, weight_decay=0.1, global_clipnorm=2.0, **adam)
+    oracle.exclude_from_weight_decay(var_names=["bias"])
+    state = tensors(complete_state({"weights": weights}, settings, StaticScale(8.0)))
+    assert set(state["adam_mean"]) == {"embedding.table", "a.bias"}
+    for size in (0.1, 5, 0.01, 1):
+        gradients = tensors({name: size * generator.standard_normal(w.shape, "f") for name, w in weights.items()})
+        scaled = {name: gradient * 8 for name, gradient in gradients.items()}
+        state, _ = update(state, scaled, tensors(1.0), tensors(0.05), settings, StaticScale(8.0))
+        oracle.apply([gradients[name] for name in weights], variables)
+    for variable in variables:
+        np.testing.assert_allclose(state["weights"][variable.name], variable.numpy(), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_muon_in_16_bits_steps_along_the_gradient_s_singular_vectors(dtype):
+    gradient = 1e-7 * np.random.default_rng(0).standard_normal((48, 192), "f")  # too small for fp16 itself
+    _, steps = next_momenta_and_steps(tensors({"w": 0 * gradient}), tensors({"w": gradient}), dtype)
+    left, _, right = np.linalg.svd(gradient, full_matrices=False)
+    along = left.T @ ops.convert_to_numpy(steps["w"]) @ right.T / (0.2 * 192**0.5)
+    assert 0.65 < np.diag(along).min() <= np.diag(along).max() < 1.25
+    assert np.abs(along - np.diag(np.diag(along))).max() < 0.05
 
 
 def test_the_moving_average_follows_the_weights():

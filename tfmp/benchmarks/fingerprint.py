@@ -23,7 +23,7 @@ def step_fingerprint(workload: Workload, survey: Survey) -> str:
     return digest_of(
         {
             "model": config.model.model_dump(),
-            "update": [bool(optimizer.ema_decay), bool(optimizer.clip_norm), bool(optimizer.weight_decay)],
+            "update": [optimizer.name, *map(bool, (optimizer.ema_decay, optimizer.clip_norm, optimizer.weight_decay))],
             "loss": [config.train.label_smoothing, workload.kernels.fused, config.train.recompute],
             "frozen": config.train.freeze,
             "sum": config.train.reduce_in_16_bits,

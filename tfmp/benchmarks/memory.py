@@ -42,7 +42,10 @@ def _trained_weights(workload: Workload) -> int:
 
 
 def state_bytes(workload: Workload) -> int:
-    """The weights, the moving average, the 16-bit copies and Adam's two moments."""
+    """The weights, the moving average, the 16-bit copies and Adam's two moments.
+
+    Muon stores one moment for a matrix, and its batches take the room of the second while it updates.
+    """
     config = workload.config
     a_weight = _FLOAT32 * (1 + bool(config.optimizer.ema_decay)) + 2 * (_item_bytes(workload) == 2)
     return a_weight * weight_count(config.model, workload.vocabulary) + 2 * _FLOAT32 * _trained_weights(workload)

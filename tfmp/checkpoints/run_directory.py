@@ -22,13 +22,13 @@ from tfmp.files import PARTIAL_SUFFIX, file_lock, remove_directory, reporting_wr
 from tfmp.logs import log
 
 WEIGHT_GROUPS = ("weights", "ema")
+_OLD_DECODING = {"early_stop": True, "max_input_length": 256}
 
 
 def with_old_defaults(config: Config) -> Config:
-    """For a run that was stored before a key existed, whose default would change what it does."""
-    if "early_stop" in config.decoding.model_fields_set:
-        return config
-    return config.model_copy(update={"decoding": config.decoding.model_copy(update={"early_stop": True})})
+    """For a run of 0.1.0, whose keys had other defaults or did not exist."""
+    old = {key: value for key, value in _OLD_DECODING.items() if key not in config.decoding.model_fields_set}
+    return config.model_copy(update={"decoding": config.decoding.model_copy(update=old)})
 
 
 class RunDirectory:
@@ -86,7 +86,8 @@ class RunDirectory:
     def read_config(self) -> Config:
         if not self.config_file.is_file():
             raise InputError(f"{self.config_file} is missing. Restore it, or run `tfmp train` again to write it.")
-        return with_old_defaults(load_config([self.config_file]))
+        config = load_config([self.config_file])
+        return config if "early_stop" in config.decoding.model_fields_set else with_old_defaults(config)
 
     def earlier_config(self) -> Config | None:
         """For comparing with the one given, so a lost or damaged one is no obstacle."""

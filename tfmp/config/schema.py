@@ -77,7 +77,9 @@ class Corpus(Section):
     path: Path | None = _key(None, "A file with both sides, or a glob, a folder or an archive of such files.")
     format: Format | None = _key(None, "The format of `path`; if unset, its extension decides.")
     source_column: Column = _key(None, "The source in `path`: a position from 1, a name or a language code.")
-    target_column: Column = _key(None, "Likewise. If both are unset, the languages decide, or else the order.")
+    target_column: Column = _key(
+        None, "The target in `path`. If neither column is set, the languages decide, or else the columns' order."
+    )
     header: bool | None = _key(None, "Whether a table has a header. If unset, one that names the sides is found.")
     delimiter: str | None = _key(None, "A table's separator, one character or `tab`; found if unset.")
     skip_bad_rows: bool | None = _key(None, "Drop and count the rows of `path` that give no pair; else refuse.")
@@ -90,11 +92,15 @@ class Corpus(Section):
     max_unpack_ratio: Positive | None = _key(
         None, f"How many times its own size a compressed file may unpack to. If unset, {DEFAULT_UNPACK_RATIO}."
     )
-    source_language: str | None = _key(None, "This corpus's own, in place of `data.source_language`.")
-    target_language: str | None = _key(None, "This corpus's own, in place of `data.target_language`.")
+    source_language: str | None = _key(
+        None, "The language of this corpus's sources, in place of `data.source_language`."
+    )
+    target_language: str | None = _key(
+        None, "The language of this corpus's targets, in place of `data.target_language`."
+    )
     reverse: bool | None = _key(None, "Swap the two sides after reading them, to train in the other direction.")
     source_prefix: str | None = _key(None, "Text that is put before every source, after any swap, such as `'<2de> '`.")
-    weight: Positive | None = _key(None, "This corpus's share of the pairs trained on. Set on all or none.")
+    weight: Positive | None = _key(None, "This corpus's share of the pairs trained on. Set it on all corpora or none.")
 
     @property
     def file_format(self) -> str | None:
@@ -130,8 +136,12 @@ class Filters(Section):
 
 
 class DataConfig(Section):
-    source_language: str | None = _key(None, "A language code. Picks the side in files that name theirs.")
-    target_language: str | None = _key(None, "Likewise, and picks BLEU's tokeniser.")
+    source_language: str | None = _key(
+        None, "A language code, such as `en`. It picks the source in files that name their languages."
+    )
+    target_language: str | None = _key(
+        None, "A language code. It picks the target in files that name their languages, and BLEU's tokeniser."
+    )
     train: Annotated[tuple[Corpus, ...], BeforeValidator(_allow_single)] = _key((), "A list of corpora.")
     eval: Corpora = _key(
         None,
@@ -151,15 +161,17 @@ class DataConfig(Section):
     source_sentencepiece_model: Path | None = _key(None, "A SentencePiece model for the source alone.")
     target_sentencepiece_model: Path | None = _key(None, "A SentencePiece model for the target alone.")
     source_vocabulary: Path | None = _key(
-        None, "A token a line, giving the ids. Without a SentencePiece model, text is split on spaces."
+        None, "A file of the source's tokens, one on each line. Without a SentencePiece model, text is split on spaces."
     )
-    target_vocabulary: Path | None = _key(None, "Likewise for the target.")
+    target_vocabulary: Path | None = _key(None, "A file of the target's tokens, in the same form.")
     token_table: Path | None = _key(None, "The ids of an imported model's tokens, as `tfmp import_hf` writes them.")
     extend_vocabulary: bool = _key(
         False, "With `train.init_from`, add the characters and special tokens that the parent's tokenizer lacks."
     )
     source_end_token: bool = _key(True, "Whether the source ends with the end token.")
-    max_length: Length = _key(128, "Tokens a side, end token included, and the width of a packed row.")
+    max_length: Length = _key(
+        128, "The most tokens in a source or a target, with its end token. Pairs are packed into rows this long."
+    )
     max_source_length: Length | None = _key(None, "A lower limit for the source. If unset, it is `max_length`.")
     max_target_length: Length | None = _key(None, "A lower limit for the target. If unset, it is `max_length`.")
     truncate: bool = _key(False, "Cut a side that is too long to its limit, in place of dropping the pair.")
@@ -190,7 +202,7 @@ class ModelConfig(Section):
     norm_type: Literal["layer", "rms"] = _key("layer", "`rms` is T5's norm, which subtracts no mean and adds no bias.")
     norm_epsilon: Positive = _key(1e-5, "Added to the variance in layer normalisation.")
     activation: Literal["relu", "gelu", "gelu_tanh", "swish"] = _key(
-        "relu", "In the feed-forward blocks. `gelu_tanh` is GELU's approximation by tanh. Transformer only."
+        "relu", "The feed-forward blocks' function. `gelu_tanh` is GELU's approximation by tanh. Transformer only."
     )
     gated_ffn: bool = _key(False, "Multiply the activation by a second projection, as Flan-T5 does. Transformer only.")
     positions: Literal["concatenated", "interleaved", "marian", "relative"] = _key(
@@ -216,9 +228,9 @@ class ModelConfig(Section):
         "`inputs` shares the source's with the target, and `none` has three.",
     )
     output_bias: bool = _key(False, "Add a bias to the logits.")
-    dropout: Share = _key(0.1, "On embeddings and on each block's output.")
-    attention_dropout: Share = _key(0.1, "On attention weights.")
-    ffn_dropout: Share = _key(0.1, "Inside the feed-forward blocks. Transformer only.")
+    dropout: Share = _key(0.1, "The dropout rate on embeddings and on each block's output.")
+    attention_dropout: Share = _key(0.1, "The dropout rate on attention weights.")
+    ffn_dropout: Share = _key(0.1, "The dropout rate inside the feed-forward blocks. Transformer only.")
 
     @property
     def head_width(self) -> int:
@@ -243,17 +255,24 @@ class ModelConfig(Section):
 
 
 class OptimizerConfig(Section):
-    learning_rate: Positive = _key(7e-4, "The peak rate.")
-    warmup_steps: CountOrZero = _key(4000, "Steps of linear rise to the peak.")
-    decay: Literal["inverse_sqrt", "cosine", "constant"] = _key(
-        "inverse_sqrt", "After warm-up. `cosine` reaches zero after `train.max_steps`."
+    name: Literal["adamw", "muon"] = _key(
+        "adamw", "`muon` updates the dense layers' matrices with Muon, and all other weights with AdamW."
     )
-    beta1: Share = _key(0.9, "Adam's decay of the mean.")
-    beta2: Share = _key(0.98, "Adam's decay of the square.")
+    learning_rate: Positive = _key(7e-4, "The learning rate at its peak, which comes at the end of warm-up.")
+    warmup_steps: CountOrZero = _key(4000, "The rate rises in a straight line for this many steps.")
+    decay: Literal["inverse_sqrt", "cosine", "constant"] = _key(
+        "inverse_sqrt", "How the rate falls after warm-up. `cosine` reaches zero after `train.max_steps`."
+    )
+    beta1: Share = _key(0.9, "The decay of Adam's average of the gradient.")
+    beta2: Share = _key(0.98, "The decay of Adam's average of the squared gradient.")
     epsilon: Positive = _key(1e-8, "Adam's epsilon, placed as in Keras.")
-    weight_decay: NotNegative = _key(0.0, "Decoupled, on matrices and embeddings only.")
+    weight_decay: NotNegative = _key(
+        0.0, "Each step shrinks matrices and embeddings by this share times the learning rate."
+    )
     clip_norm: NotNegative = _key(1.0, "The largest global gradient norm; 0 turns clipping off.")
-    loss_scale: Literal["backoff", "logmax"] | Positive = _key("backoff", "fp16 only. A number is static.")
+    loss_scale: Literal["backoff", "logmax"] | Positive = _key(
+        "backoff", "How fp16's loss scale adapts. A number fixes it. Other precisions need none."
+    )
     ema_decay: Share = _key(0.0, "Keep a moving average of the weights, and evaluate with it; 0 is off.")
 
 
@@ -264,9 +283,15 @@ class EarlyStopping(Section):
 
 class TrainConfig(Section):
     batch_tokens: Tokens | Literal["auto"] = _key(
-        4096, "Slots a side, a replica, a micro-batch. `auto` finds the fastest that fits."
+        4096,
+        "How many source tokens, and as many target tokens, one GPU works on at a time, padding included. "
+        "`auto` finds the fastest size that fits.",
     )
-    effective_batch_tokens: Tokens | None = _key(None, "Slots a side, an update; reached by accumulation.")
+    effective_batch_tokens: Tokens | None = _key(
+        None,
+        "How many go into one update, over all GPUs. At 32,768, with `batch_tokens: 4096`, one GPU adds up the "
+        "gradients of eight batches.",
+    )
     max_steps: Count = _key(100_000, "Stop after this many updates.")
     max_epochs: Count | None = _key(None, "Stop after this many passes over the data, if that comes first.")
     label_smoothing: Share = _key(0.1, "The probability spread evenly over the vocabulary.")
@@ -285,7 +310,7 @@ class TrainConfig(Section):
     )
     kernels: Literal["auto", "fused", "reference"] = _key("auto", "`auto` takes the fused kernels where they apply.")
     recompute: bool = _key(False, "Save memory by running each block again for its gradient.")
-    monitor_gpus: bool = _key(True, "Sample NVML in the background.")
+    monitor_gpus: bool = _key(True, "Record each GPU's load, power and memory while training.")
     reduce_in_16_bits: bool = _key(
         False, "Sum gradients across replicas in 16 bits: in fp16 where that is the precision, else in bf16."
     )
@@ -298,8 +323,8 @@ class TrainConfig(Section):
 
 
 class DecodingConfig(Section):
-    beam_size: Few = _key(4, "Hypotheses kept; 1 is greedy search.")
-    length_penalty: NotNegative = _key(1.0, "Rank by log-probability / length to this power.")
+    beam_size: Few = _key(4, "How many candidate translations the search keeps; 1 is greedy search.")
+    length_penalty: NotNegative = _key(1.0, "A candidate's log-probability is divided by its length to this power.")
     early_stop: bool = _key(
         False,
         "Stop once `beam_size` hypotheses have ended, though a live one could still win. A run that was stored without "
@@ -319,12 +344,12 @@ class DecodingConfig(Section):
     batch_size: Count = _key(128, "The most sentences translated at once.")
     source_prefix: str | None = _key(None, "Text that `translate`, `score` and `evaluate` put before every source.")
     max_input_length: Count | None = _key(
-        None, "A line with more tokens is translated in parts, with a warning. If unset, it is `data.max_length`."
+        None, "A line with more tokens is translated in parts, with a warning. If unset, it is training's limit."
     )
     max_output_length: Length | None = _key(
         None,
         "The most tokens in a translation; reaching it gives a warning. If unset, a translation may be as long as "
-        "`data.max_length`, or as twice its source plus 10.",
+        "training allowed, or as twice its source plus 10.",
     )
     max_scored_length: Length = _key(
         4096, "`score` and `evaluate` refuse a side with more tokens than both this and `data.max_length`."
@@ -342,7 +367,7 @@ class Config(Section):
     tf32: bool | None = _key(None, "TF32 for fp32 matmuls. If unset, on in every precision but `fp32`.")
     backend: Backend | None = _key(None, "If unset, TensorFlow, or JAX where only that is installed.")
     device: Device = _key("auto", "`auto` takes a GPU if there is one.")
-    num_gpus: Few = _key(1, "Replicas on this machine; logical devices with `device: cpu`.")
+    num_gpus: Few = _key(1, "How many of this machine's GPUs to use. With `device: cpu`, they are simulated.")
     xla: bool | None = _key(
         None, "TensorFlow only. If unset, on for GPUs; on a CPU, for the training step alone, from TensorFlow 2.22."
     )

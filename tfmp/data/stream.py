@@ -60,8 +60,8 @@ class BatchShape:
 
     def __str__(self) -> str:
         return (
-            f"{self.total_tokens:,} slots a side an update = {self.replicas} replica(s) x "
-            f"{self.micro_batches} micro-batch(es) x {self.rows} rows x {self.width}"
+            f"{self.total_tokens:,} source tokens and as many target tokens a step, padding included = "
+            f"{self.replicas} replica(s) x {self.micro_batches} micro-batch(es) x {self.rows} rows of {self.width}"
         )
 
 

@@ -157,7 +157,7 @@ def describe_survey(report: dict[str, Any]) -> str:
             f"99th percentile {lengths['p99']}, "
             f"longest {lengths['max']}"
         )
-    lines.append(f"Packing:  {report['packing_fill']:.1%} of slots hold real tokens")
+    lines.append(f"Packing:  {report['packing_fill']:.1%} of each batch is real tokens, and the rest is padding")
     lines.append(f"Unknown:  {report['unknown_rate']:.3%} of pieces")
     lines.append(f"Altered:  {report['altered_targets']:,} target lines do not come back exactly from the tokenizer")
     if report["eval_pairs"]:

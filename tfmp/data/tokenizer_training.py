@@ -22,7 +22,7 @@ from tfmp.logs import log, progress_bar
 # These bound the trainer's memory; more text hardly changes the pieces.
 _SAMPLE_SENTENCES, _SAMPLE_CHARACTERS, _SENTENCE_CHARACTERS = 1_000_000, 150_000_000, 1000
 _LARGE_ALPHABET = 1000
-_BYTE_PIECES = 256
+BYTE_PIECES = 256
 _ROOMY_VOCABULARY = 4096  # from here on, sentences are hardly longer for the room that the bytes take
 _LENGTH_SAMPLE, _TOLERATED_LOSS = 10_000, 0.01
 _NORMALIZATIONS: dict[str, dict[str, Any]] = {
@@ -58,7 +58,7 @@ def tokenizers_for(data: DataConfig) -> Tokenizers:
         )
     elif size > data.vocab_size:
         log.warning(
-            f"`data.vocab_size` ({data.vocab_size:,}) is too small to spare {_BYTE_PIECES} pieces for byte fallback, "
+            f"`data.vocab_size` ({data.vocab_size:,}) is too small to spare {BYTE_PIECES} pieces for byte fallback, "
             f"so they are added, and the vocabulary has {size:,}. Set `data.byte_fallback: false` to go without them."
         )
     return tokenizers
@@ -113,10 +113,10 @@ def _train_with_room_for_bytes(sentences: list[str], data: DataConfig) -> bytes:
     try:
         within = _train(sentences, data, 0)
     except _TooFewPiecesError:
-        return _train(sentences, data, _BYTE_PIECES)
+        return _train(sentences, data, BYTE_PIECES)
     if data.vocab_size >= _ROOMY_VOCABULARY or (lost := _share_too_long(within, sentences, data)) <= _TOLERATED_LOSS:
         return within
-    beyond = _train(sentences, data, _BYTE_PIECES)
+    beyond = _train(sentences, data, BYTE_PIECES)
     return beyond if lost - _share_too_long(beyond, sentences, data) > _TOLERATED_LOSS else within
 
 
@@ -154,7 +154,7 @@ def _train(sentences: list[str], data: DataConfig, extra_pieces: int) -> bytes:
             )
     except (RuntimeError, ValueError) as error:
         needed = re.search(r"required_chars\. \d+ vs (\d+)", str(error))
-        least = int(needed[1]) if needed else len(alphabet) + len(data.special_tokens) + 5 + _BYTE_PIECES * has_bytes
+        least = int(needed[1]) if needed else len(alphabet) + len(data.special_tokens) + 5 + BYTE_PIECES * has_bytes
         if data.vocab_size + extra_pieces < least:
             raise _TooFewPiecesError(
                 f"`data.vocab_size` ({data.vocab_size:,}) cannot hold the characters of this text. "

@@ -1,6 +1,7 @@
 """Layers that own weights. A weight's name is its key in a checkpoint."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -20,6 +21,11 @@ class NamedLayer(keras.layers.Layer):
     def new_weight(self, role: str, *shape: int) -> Any:
         """Values come from `initial_weights`. No autocast: kernels cast only what they multiply."""
         return self.add_weight(shape=shape, initializer="zeros", name=f"{self.name}.{role}", autocast=False)
+
+
+def is_dense_matrix(name: str, shape: Sequence[int]) -> bool:
+    """Embeddings are tables, and the LSTM's recurrent kernel has a matrix for each direction."""
+    return name.endswith(".kernel") and len(shape) == 2
 
 
 class Dense(NamedLayer):

@@ -17,7 +17,7 @@ from tfmp.kernels.reference.loss import log_probabilities
 from tfmp.kernels.tensors import MASKED, shape_of, to_float32
 from tfmp.models.attention import cache_rows
 from tfmp.models.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
-from tfmp.models.layers import Embedding
+from tfmp.models.layers import Embedding, is_dense_matrix
 from tfmp.models.positions import sinusoids
 from tfmp.models.stack import Stack
 from tfmp.precisions import PRECISIONS
@@ -73,9 +73,7 @@ class TranslationModel(keras.Model):
 
     def dense_layers(self) -> list[str]:
         shapes = self.weight_shapes()
-        return sorted(
-            name.removesuffix(".kernel") for name in shapes if name.endswith(".kernel") and len(shapes[name]) == 2
-        )
+        return sorted(name.removesuffix(".kernel") for name in shapes if is_dense_matrix(name, shapes[name]))
 
     def loss_of(
         self, rows: Tensor, token_weight: Tensor, smoothing: float, kernels: Kernels, recompute: bool

@@ -126,6 +126,8 @@ def _describe_changes(run: RunDirectory, config: Config) -> str:
         return "; its stored config is missing or unreadable, so changes are not listed"
     before, now = (flatten(each.model_dump(mode="json")) for each in (earlier, config))
     ignored = {"model_dir", "data.train", *(f"data.{key}" for key in FILE_NAMES)}
+    if earlier.optimizer.name != config.optimizer.name:
+        log.warning("`optimizer.name` has changed. The matrices' moments start from zero.")
     changes = [
         f"{key} {before.get(key)} -> {value}"
         for key, value in now.items()

@@ -96,7 +96,8 @@ class TrainingProgram:
             fp8["fp8"] = next_ranges(state["fp8"], gradients.pop(_RANGES))
             # The first step ran on guessed ranges, so it only measures them.
             loss = ops.where(state["fp8"]["measured"] > 0, loss, np.nan)
-        new, metrics = update(state, gradients, loss, scalars[_RATE], self.config.optimizer, self.scaler)
+        optimizer, dtype = self.config.optimizer, self.model.compute_dtype
+        new, metrics = update(state, gradients, loss, scalars[_RATE], optimizer, self.scaler, dtype)
         if WORKING_COPIES in state:
             new[WORKING_COPIES] = next_copies(state[WORKING_COPIES], new["weights"], self.frozen)
         return new | fp8, ops.stack(list(metrics))

@@ -1,7 +1,7 @@
-"""One update, as a pure function: unscale, test, clip, AdamW.
+"""One update, as a pure function: unscale, test, clip, and AdamW or Muon.
 
 Keras's optimizers are not used because under MirroredStrategy they clip before the sum and look for
-overflow on one replica only. Keras's AdamW is the oracle in the tests.
+overflow on one replica only. Keras's AdamW and Muon are the oracles in the tests.
 """
 
 from collections.abc import Collection
@@ -14,7 +14,11 @@ from tfmp.checkpoints.store import Arrays
 from tfmp.config import OptimizerConfig
 from tfmp.engines.base import Group, State, Tensor
 from tfmp.kernels.bridges import bridge
+from tfmp.models.layers import is_dense_matrix
 from tfmp.training.step.loss_scale import StaticScale
+from tfmp.training.step.muon import next_momenta_and_steps
+
+_MUON_MOMENTUM = "muon_momentum"
 
 
 class StepMetrics(NamedTuple):
@@ -30,13 +34,15 @@ def complete_state(
     """Keeps what `stored` has of the state that these settings need, and starts the rest afresh."""
     weights = stored["weights"]
     state = {"weights": weights}
-    for moment in ("adam_mean", "adam_square"):
+    trained = [name for name in weights if name not in frozen]
+    by_muon = [name for name in trained if optimizer.name == "muon" and is_dense_matrix(name, weights[name].shape)]
+    by_adam = [name for name in trained if name not in by_muon]
+    for moment, names in {"adam_mean": by_adam, "adam_square": by_adam, _MUON_MOMENTUM: by_muon}.items():
         kept = stored.get(moment, {})
-        state[moment] = {
-            name: kept[name] if name in kept else np.zeros(weight.shape, np.float32)
-            for name, weight in weights.items()
-            if name not in frozen
-        }
+        if names:
+            state[moment] = {
+                name: kept[name] if name in kept else np.zeros(weights[name].shape, np.float32) for name in names
+            }
     if optimizer.ema_decay:
         state["ema"] = stored.get("ema") or {name: w.copy() for name, w in weights.items()}
     scalars = stored.get("scalars", {})
@@ -54,6 +60,7 @@ def update(
     rate: Tensor,
     optimizer: OptimizerConfig,
     scaler: StaticScale,
+    matmul_dtype: str = "float32",
 ) -> tuple[State, StepMetrics]:
     """`gradients` and `loss` are scaled, and summed over replicas. If not finite, only the scale changes.
 
@@ -71,20 +78,25 @@ def update(
     step_size = rate * ops.sqrt(_one_less_power(optimizer.beta2, updates)) / _one_less_power(optimizer.beta1, updates)
     # Early on the average follows closely, so that it does not remember the random start.
     ema_rate = 1 - ops.minimum(optimizer.ema_decay, (1 + updates) / (10 + updates))
+    clipped = {name: gradient * shrink for name, gradient in gradients.items()}
+    momenta, muon_steps = next_momenta_and_steps(state.get(_MUON_MOMENTUM, {}), clipped, matmul_dtype)
     new: State = {group: {} for group in state}
     for name, weight in state["weights"].items():
         if name not in gradients:
             for group in {"weights", "ema"} & state.keys():
                 new[group][name] = state[group][name]
             continue
-        gradient = gradients[name] * shrink
-        mean, square = state["adam_mean"][name], state["adam_square"][name]
-        mean = mean + (gradient - mean) * (1 - optimizer.beta1)
-        square = square + (gradient * gradient - square) * (1 - optimizer.beta2)
+        if name in momenta:
+            step, values = muon_steps[name] * rate, {_MUON_MOMENTUM: momenta[name]}
+        else:
+            gradient, mean, square = clipped[name], state["adam_mean"][name], state["adam_square"][name]
+            mean = mean + (gradient - mean) * (1 - optimizer.beta1)
+            square = square + (gradient * gradient - square) * (1 - optimizer.beta2)
+            step = mean * step_size / (ops.sqrt(square) + optimizer.epsilon)
+            values = {"adam_mean": mean, "adam_square": square}
         if optimizer.weight_decay and len(weight.shape) > 1:
             weight = weight - weight * (optimizer.weight_decay * rate)
-        weight = weight - mean * step_size / (ops.sqrt(square) + optimizer.epsilon)
-        values = {"weights": weight, "adam_mean": mean, "adam_square": square}
+        values["weights"] = weight = weight - step
         if "ema" in state:
             values["ema"] = state["ema"][name] + (weight - state["ema"][name]) * ema_rate
         for group, value in values.items():
