@@ -98,6 +98,7 @@ def segments_of(width, *rows):
     )
 
 
+@pytest.mark.slow("jax")
 @pytest.mark.parametrize(
     ("width", "head", "kind", "is_biased"),
     [(200, 16, "causal", True), (200, 16, "self", True), (200, 16, "cross", False), (40, 128, "self", False)],
@@ -241,6 +242,7 @@ def test_fused_and_reference_operations_mix_and_are_recomputed(engine, reference
     assert relative_error(first_gradient(step, some_rows(), micro_batches=2)[1], reference[1]) < 1e-4
 
 
+@pytest.mark.slow("jax")
 def test_a_flan_t5_step_with_every_fused_kernel(engine):
     settings = (*FLAN_T5, "model.head_size=16")
     wanted = first_gradient(make_step(engine, *settings), some_rows())[1]
@@ -275,6 +277,7 @@ def test_the_comparison_names_the_operation_whose_kernel_is_wrong(make_engine, m
     assert all("disagrees with the reference" in fault for fault in faults.values())
 
 
+@pytest.mark.slow("tensorflow")
 @pytest.mark.parametrize("operation", ["attention", "activation"])
 def test_the_comparison_covers_a_position_bias_and_a_gate(make_engine, operation):
     config, engine = tiny_config(*FLAN_T5, "model.head_size=16", "data.max_length=16"), make_engine("fp16")

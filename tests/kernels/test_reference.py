@@ -5,7 +5,7 @@ import pytest
 from keras import ops
 
 from tests.steps import relative_error
-from tfmp.kernels.interface import Dropout, OutputWeights, Visibility
+from tfmp.kernels.interface import RELU, Dropout, OutputWeights, Visibility
 from tfmp.kernels.reference.activation import activate
 from tfmp.kernels.reference.attention import attend, attention_mask
 from tfmp.kernels.reference.dropout import drop
@@ -51,7 +51,7 @@ def test_layer_norm(engine):
 
 
 def test_relu_with_dropout(engine):
-    ours, plain = (lambda x: activate(x, "relu", dropout())), (lambda x: drop(ops.relu(x), dropout()))
+    ours, plain = (lambda x: activate(x, RELU, dropout())), (lambda x: drop(ops.relu(x), dropout()))
     assert_same_values_and_gradients(engine, ours, plain, (2, 6, 8), (2, 6, 8))
 
 
