@@ -8,6 +8,7 @@ import pytest
 from tests.support import events
 from tfmp.api import import_opennmt as opennmt
 from tfmp.checkpoints.run_directory import RunDirectory
+from tfmp.data.identity import DATA_VERSION
 from tfmp.importers.opennmt.their_checkpoint import read_their_checkpoint
 
 pytestmark = [pytest.mark.framework, pytest.mark.usefixtures("originals")]
@@ -53,7 +54,9 @@ def test_it_translates_at_once_as_opennmt_did(cli, name):
 
 def test_training_goes_on_from_the_step_weights_and_rate(cli):
     assert "train.max_steps=N" in cli.ok(*importing("untied")).out
-    cli.ok("train", "--config", "ours/config.yml", "--device", "cpu", "--set", "train.max_steps=602")
+    assert RunDirectory(Path("ours")).newest_manifest().data_version == DATA_VERSION  # or it would pass for 0.1.0's
+    log = cli.ok("train", "--config", "ours/config.yml", "--device", "cpu", "--set", "train.max_steps=602").err
+    assert "decoding." not in log
     last = events("ours", "train")[-1]
     assert [events("ours", "start")[0]["step"], last["step"]] == [600, 602]
     assert last["learning_rate"] == pytest.approx(0.5 * 12**-0.5 * 602**-0.5)

@@ -1,12 +1,15 @@
 """The fused kernels as a GPU gets them. Triton's interpreter is on in this process, so they compile in another."""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 from tests.support import ROOT
+from tfmp.checks.kernel_classes import classify
+from tfmp.checks.profile import Kernel
 from tfmp.kernels.target import Target
 
 pytestmark = pytest.mark.framework
@@ -33,6 +36,15 @@ def test_the_kernels_import_no_framework():
     script += "[__import__(f'{t.__name__}.{module.name}') for module in pkgutil.iter_modules(t.__path__)]\n"
     script += "print({'keras', 'jax', 'tensorflow', 'triton'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "{'triton'}\n"
+
+
+def test_a_profile_knows_every_fused_kernel_s_kind():
+    sources = "".join(path.read_text() for path in (ROOT / "tfmp/kernels/triton").glob("*.py"))
+    kinds = {
+        name: classify(Kernel(name, 1, 1), (9, 0)) for name in re.findall(r"(?<!class )Launch\(\s*(\w+),", sources)
+    }
+    assert len(kinds) == 12
+    assert kinds == {name: "tensor cores" if "attention" in name else "memory-bound" for name in kinds}
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from tfmp.checkpoints.manifest import Manifest, Progress, architecture_of
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.store import Arrays, write_checkpoint
 from tfmp.config import Config
+from tfmp.data.identity import DATA_VERSION
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.errors import InputError
 from tfmp.files import atomic_directory
@@ -26,6 +27,9 @@ def write_imported_run(
         run.write_setup(config, tokenizers)
         if weights:
             manifest = Manifest(
-                architecture=architecture_of(config.model), tokenizer=tokenizers.digest, progress=Progress(step=step)
+                architecture=architecture_of(config.model),
+                tokenizer=tokenizers.digest,
+                progress=Progress(step=step),
+                data_version=DATA_VERSION,
             )
             write_checkpoint(run.step_folder(step), manifest, {"weights": weights})

@@ -43,6 +43,7 @@ class Case:
     function: Callable[..., Tensor]  # of the kernels and the float32 inputs
     inputs: Sequence[np.ndarray]
     output_shape: tuple[int, ...]
+    tolerance: float = _TOLERANCE
 
 
 def faults_of(engine: Engine, config: Config, fused: Kernels, operations: Sequence[str]) -> dict[str, str]:
@@ -84,7 +85,7 @@ def _fault(engine: Engine, fused: Kernels, case: Case, in_fp8: bool) -> str | No
     error = np.max(
         [np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in zip(*results, strict=True)]
     )
-    if error < (_FP8_TOLERANCE if in_fp8 else _TOLERANCE):
+    if error < case.tolerance:
         return None
     return f"its fused kernel disagrees with the reference on this card (relative error {error:.1e})"
 
@@ -113,13 +114,15 @@ class Cases:
         """Causal self-attention, whose result is then the query of cross-attention."""
         model, hidden, width = self._model, self._model.attention_size, self._width
         scoring = Scoring(model.heads, model.attention_scale)
-        segments = np.stack([np.arange(width) // length + 1 for length in (3, 23, 63, width)]).astype(np.int32)
+        # Two rows, since the reference's memory grows with the square of the width: mixed lengths, and one sentence.
+        mixed = np.repeat(np.arange(width) + 1, np.resize([3, 23, 1, 70], width))[:width]
+        segments, rows = np.stack([mixed, np.ones(width)]).astype(np.int32), 2
 
         def function(
             kernels: Kernels, x: Tensor, memory: Tensor, kernel: Tensor, bias: Tensor, last: Tensor, line: Tensor = None
         ) -> Tensor:
             x, memory, ids = self._narrow(x), self._narrow(memory), ops.convert_to_tensor(segments)
-            dropout, output = self._dropout(self._model.attention_dropout, _ROWS), DenseWeights("", last, None)
+            dropout, output = self._dropout(self._model.attention_dropout, rows), DenseWeights("", last, None)
             whole, query, key_value = (
                 DenseWeights("", kernel[:, part], bias[part])
                 for part in (slice(None), slice(hidden), slice(hidden, None))
@@ -130,14 +133,15 @@ class Cases:
                 kernels.attention([(x, query), (memory, key_value)], output, scoring, Visibility(ids, ids), dropout)
             )
 
-        shape, scale = (_ROWS, width, hidden), hidden**-0.5
+        shape, scale = (rows, width, hidden), hidden**-0.5
         # Unscaled scores of inputs this large would be so sharp that rounding swamps the comparison.
         softening = 1.0 if model.scale_attention else model.head_width**-0.25
         weights = (self._normal(hidden, 3 * hidden, scale=scale * softening), self._normal(3 * hidden, scale=0.1))
         inputs = [self._normal(*shape), self._normal(*shape), *weights, self._normal(hidden, hidden, scale=scale)]
-        if model.positions == "relative":
-            inputs.append(self._normal(model.heads, 2 * width))
-        return Case(function, inputs, shape)
+        if model.positions != "relative":
+            return Case(function, inputs, shape)
+        # The position bias's gradient is a small sum of terms that nearly cancel, so rounding weighs more in it.
+        return Case(function, [*inputs, self._normal(model.heads, 2 * width)], shape, 2 * _TOLERANCE)
 
     def _norm(self) -> Case:
         hidden, width = self._model.hidden_size, self._width
@@ -173,7 +177,7 @@ class Cases:
             dropout = self._dropout(model.ffn_dropout, _ROWS)
             return to_float32(kernels.feed_forward(self._narrow(x), *layers, activation, dropout))
 
-        return Case(function, (x, inner, bias, outer), shape)
+        return Case(function, (x, inner, bias, outer), shape, _FP8_TOLERANCE if in_fp8 else _TOLERANCE)
 
     def _loss(self) -> Case:
         """The vocabulary is not known yet, so this has the size that the config asks for."""

@@ -20,6 +20,7 @@ from tfmp.processes.turns import Seat
 from tfmp.training.step.kernel_choice import KernelChoice, choose_kernels
 
 _MEMORY = 3 * 2**29
+_BYTES_A_SCORE = 40  # for the reference's attention, over both rows of its case
 
 
 def verified_kernels(config: Config, runtime: Runtime, processes: SideBySide) -> KernelChoice:
@@ -31,8 +32,10 @@ def verified_kernels(config: Config, runtime: Runtime, processes: SideBySide) ->
         if set(choice.fused) <= set(json.loads(memo.read_text())):
             return choice
     log.info(f"Comparing the fused {runtime.precision} kernels with their reference on this card")
+    scores = config.model.heads * config.data.max_length**2 * ("attention" in choice.fused)
     try:
-        faults = processes.run("the kernels' comparison", _MEMORY, find_faults, config, runtime, choice)
+        memory = _MEMORY + _BYTES_A_SCORE * scores
+        faults = processes.run("the kernels' comparison", memory, find_faults, config, runtime, choice)
     except (CrashError, RuntimeError) as error:
         log.warning(str(error))
         faults = dict.fromkeys(choice.fused, "comparing the fused ones on this card crashed")
