@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # The slow checks that CI leaves out: about 90 minutes on 2 cores. The GPU's are in docs/performance.md.
+# It needs Chromium, and downloads models from Hugging Face.
 # Usage: scripts/acceptance.sh [SOURCE_TEXT TARGET_TEXT]   (with real text, the large corpus is checked too)
 set -euo pipefail
 texts=()
@@ -19,7 +20,8 @@ python tests/acceptance/check_report.py "$scratch/report.html"
 python benchmarks/time_input.py
 python tests/acceptance/check_kills.py
 python -m venv "$scratch/peer"
-"$scratch/peer/bin/pip" install --quiet --constraint constraints.txt ".[pickle]" transformers
+grep -v '^triton==' constraints.txt >"$scratch/constraints.txt"  # PyTorch pins its own
+"$scratch/peer/bin/pip" install --quiet --constraint "$scratch/constraints.txt" ".[pickle]" transformers
 python tests/acceptance/check_huggingface.py "$scratch/peer/bin/python"
 tests/acceptance/check_wheel.sh
 tests/acceptance/check_installs.sh
