@@ -25,3 +25,4 @@ train:
   effective_batch_tokens: 32768
   max_steps: 300000
   average_last: 8
+  fp8_output_layer: true  # only with --precision fp8

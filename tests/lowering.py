@@ -21,7 +21,10 @@ from tfmp.training.step.kernel_choice import choose_kernels
 # For one layer on each side.
 LAUNCHES = {"attention_forward": 3, "attention_backward": 3, "add_norm_forward": 7, "add_norm_backward": 7}
 LAUNCHES["loss_and_gradient"] = 1
-MORE_LAUNCHES = {"bf16": {"relu_forward": 2, "relu_backward": 2}, "fp8": {"quantize_both_ways": 33}}
+MORE_LAUNCHES = {
+    "bf16": {"relu_forward": 2, "relu_backward": 2},
+    "fp8": {"quantize_both_ways": 21, "transpose_fp8": 15},
+}
 T5 = ("model.norm_type=rms", "model.positions=relative", "model.bias=false", "model.scale_attention=false")
 T5 += ("model.activation=gelu_tanh", "model.gated_ffn=true")
 LONG = ("data.max_length=2048", "model.heads=8", "model.activation=gelu")

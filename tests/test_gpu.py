@@ -18,6 +18,7 @@ ALL_FUSED = "attention, norm, activation, loss"
 # Wide enough for tensor cores and for several tiles in each kernel, with two micro-batches an update.
 SETTINGS = ("model.hidden_size=256", "model.ffn_size=512", "model.heads=4", "data.max_length=128", "xla=null")
 SETTINGS += ("train.batch_tokens=1024", "train.effective_batch_tokens=2048", "train.max_steps=12", "train.log_every=1")
+SETTINGS += ("train.fp8_output_layer=true",)
 
 
 def on_gpu(cli, *arguments, module="tfmp", **variables):
@@ -113,17 +114,14 @@ def test_two_replicas_give_the_losses_of_one_gpu_that_accumulates(cli, backend, 
 
 
 @pytest.mark.parametrize(
-    ("settings", "fused"),
-    [
-        ((*T5, "model.head_size=32"), "norm, activation, loss; reference: attention"),
-        (("model.norm=post", "model.activation=swish", "train.freeze=[encoder]"), "attention, norm, loss; reference"),
-    ],
+    "settings",
+    [(*T5, "model.head_size=32"), ("model.norm=post", "model.activation=swish", "train.freeze=[encoder]")],
     ids=["t5", "marian"],
 )
-def test_each_family_trains_with_the_fused_kernels_that_fit(cli, tmp_path, settings, fused):
+def test_each_family_trains_with_every_fused_kernel(cli, tmp_path, settings):
     variant = ("tfmp", "optimizer.learning_rate=3e-4", *settings)
     (log, ours), (_, theirs) = train_each(cli, tmp_path, "bf16", variant, (*variant, "precision=fp32"))
-    assert fused in log
+    assert ALL_FUSED in log
     assert_agree(ours, theirs, 0.01, 0.05)
 
 

@@ -43,7 +43,7 @@ def test_a_profile_knows_every_fused_kernel_s_kind():
     kinds = {
         name: classify(Kernel(name, 1, 1), (9, 0)) for name in re.findall(r"(?<!class )Launch\(\s*(\w+),", sources)
     }
-    assert len(kinds) == 12
+    assert len(kinds) == 13
     assert kinds == {name: "tensor cores" if "attention" in name else "memory-bound" for name in kinds}
 
 

@@ -10,11 +10,12 @@ pytest.importorskip("triton")
 
 from tests.kernels import triton_interpreter
 from tests.steps import VOCABULARY, first_gradient, make_step, relative_error, run_step, some_rows, stage
-from tests.support import FLAN_T5, tiny_config
+from tests.support import FLAN_T5, LSTM, tiny_config
 from tfmp.checks import kernel_cases
 from tfmp.kernels.fused import FusedKernels
 from tfmp.kernels.fused_attention import visible_spans
 from tfmp.kernels.interface import (
+    INPUT,
     NORM_POWER,
     Activation,
     DenseWeights,
@@ -26,7 +27,9 @@ from tfmp.kernels.interface import (
     Visibility,
 )
 from tfmp.kernels.reference.kernels import ReferenceKernels
+from tfmp.kernels.triton.quantizing import transpose
 from tfmp.precisions import PRECISIONS
+from tfmp.training.step.fp8_ranges import initial_ranges
 from tfmp.training.step.program import TrainingProgram
 
 pytestmark = pytest.mark.engine
@@ -223,9 +226,13 @@ def test_a_whole_step_in_fp16_on_a_sharded_batch(make_engine, reference):
     assert relative_error(gradient, reference[1]) < 0.04
 
 
-def test_fp8_measures_its_ranges_in_a_skipped_step_and_then_trains(make_engine, reference, monkeypatch):
+@pytest.fixture
+def fp8_from_float32(monkeypatch):
     monkeypatch.setitem(PRECISIONS, "fp8", replace(PRECISIONS["fp8"], policy="float32"))
-    step = fused_step(make_engine(replicas=2), "fp8")
+
+
+def test_fp8_measures_its_ranges_in_a_skipped_step_and_then_trains(make_engine, reference, fp8_from_float32):
+    step = fused_step(make_engine(replicas=2), "fp8", "train.fp8_output_layer=true")
     assert not run_step(step, some_rows()).is_finite
     metrics, gradient = first_gradient(step, some_rows())
     assert metrics.loss == pytest.approx(reference[0].loss, rel=0.02)
@@ -233,7 +240,52 @@ def test_fp8_measures_its_ranges_in_a_skipped_step_and_then_trains(make_engine, 
     inspection = step.trainer.inspect(stage(step, some_rows()))
     in_fp8 = [matmul for matmul in inspection.matmuls if matmul.dtype.startswith("float8")]
     weights = step.program.model.weight_shapes()
-    assert sum(m.flops for m in in_fp8) == 6 * 64 * sum(np.prod(s) for n, s in weights.items() if n.endswith("kernel"))
+    assert sum(m.flops for m in in_fp8) == 6 * 64 * sum(np.prod(shape) for shape in weights.values() if len(shape) == 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "operations"),
+    [
+        (("train.recompute=true",), ()),
+        (("model.norm=post", "model.output_bias=true", "train.fp8_output_layer=true"), ()),
+        ((*FLAN_T5, "model.head_size=16", "train.fp8_output_layer=true"), ()),
+        (LSTM, ()),
+        ((), ("norm",)),
+        ((), ("attention", "activation")),
+    ],
+    ids=["recomputed", "post-norm", "flan-t5", "lstm", "norm alone", "without the norm"],
+)
+def test_every_weight_s_gradient_has_its_true_scale_in_fp8(engine, fp8_from_float32, settings, operations):
+    """A tensor that one kernel hands over in fp8, and the next does not expect, is off by a power of two."""
+    settings = (*settings, "optimizer.clip_norm=0")
+    wanted = first_gradient(make_step(engine, *settings), some_rows())[1]
+    step = fused_step(engine, "fp8", *settings, operations=operations)
+    guessed = step.trainer.read_state()["fp8"]["ranges"].copy()
+    run_step(step, some_rows())
+    assert (step.trainer.read_state()["fp8"]["ranges"] != guessed).mean() > 0.9
+    ours = first_gradient(step, some_rows())[1]
+    ratios = {name: np.linalg.norm(ours[name]) / np.linalg.norm(wanted[name]) for name in wanted}
+    assert ratios == pytest.approx(dict.fromkeys(wanted, 1), rel=0.3)
+
+
+def test_a_range_rises_past_a_tensor_that_saturated_when_it_was_handed_over(engine):
+    ranges = np.array([1, 1, 1], np.float32)  # so the scale is 128, and 448 stands for 3.5 or more
+
+    def measure(x):
+        return triton_interpreter.launch(transpose(ops.cast(x, "float8_e4m3fn"), INPUT, ranges, 0))[2]
+
+    seen = [engine.fetch(engine.compile(measure)(*engine.put([np.full((16, 16), x, np.float32)]))) for x in (-416, 448)]
+    assert np.ravel(seen).tolist() == [3.25, 14]
+
+
+def test_stored_ranges_are_kept_unless_the_output_layer_has_joined_or_left():
+    stored = {"ranges": np.full(6, 5, np.float32), "measured": np.ones((), np.float32)}
+    assert initial_ranges(2, stored) is stored
+    assert [(len(new["ranges"]), new["measured"]) for new in (initial_ranges(n, stored) for n in (1, 3))] == [
+        (3, 0),
+        (9, 0),
+    ]
 
 
 @pytest.mark.parametrize("operations", [("attention", "loss"), ("norm", "activation")], ids=str)
@@ -275,6 +327,24 @@ def test_the_comparison_names_the_operation_whose_kernel_is_wrong(make_engine, m
     faults = kernel_cases.faults_of(make_engine("fp16"), config, kernels, wrong or OPERATIONS)
     assert list(faults) == wrong
     assert all("disagrees with the reference" in fault for fault in faults.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "broken", [None, "add_norm_forward", "add_norm_backward", "attention_backward", "loss_and_gradient"]
+)
+def test_the_comparison_covers_each_kernel_that_writes_fp8(engine, monkeypatch, broken):
+    def launch(description):
+        is_wrong = description.kernel.__name__ == broken
+        outputs = triton_interpreter.launch(description)
+        halved = (ops.cast(ops.cast(x, "float32") / 2, x.dtype) for x in outputs)
+        return [half if is_wrong and "float8" in x.dtype.name else x for x, half in zip(outputs, halved, strict=True)]
+
+    config = tiny_config("data.max_length=16", "train.fp8_output_layer=true")
+    cases = kernel_cases.Cases(config, "float32")  # scaled products overflow fp16
+    monkeypatch.setattr(kernel_cases, "Cases", lambda *_: cases)
+    faults = kernel_cases.faults_of(engine, config, FusedKernels(launch, OPERATIONS), ["fp8 casts"])
+    assert ["disagrees with the reference" in fault for fault in faults.values()] == [True] * bool(broken), faults
 
 
 @pytest.mark.slow("tensorflow")

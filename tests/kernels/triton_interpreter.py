@@ -19,14 +19,16 @@ _TYPES = {
 _ONE_AT_A_TIME = threading.Lock()  # the interpreter keeps its grid position in a global
 
 
-def _cast_to_fp8(source, kind, rounding):
+def _cast_fp8(source, kind, rounding):
     """As the hardware does it. The interpreter's own cast neither saturates nor carries when it rounds up."""
-    dtype = np.dtype(next(name for name, known in _TYPES.items() if known == kind.scalar))
+    given, dtype = (np.dtype(name) for each in (source.dtype, kind) for name in _TYPES if _TYPES[name] == each.scalar)
+    if given.itemsize == 1:
+        return TensorHandle(source.data.view(given).astype(dtype), kind.scalar)
     largest = float(ml_dtypes.finfo(dtype).max)
     return TensorHandle(np.clip(source.data, -largest, largest).astype(dtype).view(np.uint8), kind.scalar)
 
 
-interpreter_builder.create_fp_to_fp = _cast_to_fp8
+interpreter_builder.create_fp_to_fp = _cast_fp8
 
 
 def _pointer(array):

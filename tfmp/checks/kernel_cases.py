@@ -16,11 +16,13 @@ from tfmp.errors import OutOfMemoryError
 from tfmp.kernels.bridges import PTX_CALL
 from tfmp.kernels.fused import FusedKernels
 from tfmp.kernels.interface import (
+    OUTPUT_LAYER,
     RELU,
     Activation,
     DenseWeights,
     Dropout,
     Kernels,
+    Neighbours,
     NormWeights,
     OutputWeights,
     Ranges,
@@ -32,7 +34,7 @@ from tfmp.kernels.tensors import to_float32
 from tfmp.training.step.kernel_choice import FP8_CASTS, install_remedy
 
 # Relative errors. Rounding alone stays under half of these, and one wrong row or mask is far over them.
-_TOLERANCE, _FP8_TOLERANCE = 0.03, 0.2
+_TOLERANCE, _FP8_TOLERANCE, _FP8_CHAIN_TOLERANCE = 0.03, 0.2, 0.35
 _ROWS = 4
 _NORM_ELEMENTS = 2**21  # enough for the norm's gradient to loop, as it does in a real step
 _FP8_MATMUL = "matmul$f8"
@@ -51,7 +53,8 @@ def faults_of(engine: Engine, config: Config, fused: Kernels, operations: Sequen
     for operation in operations:
         try:
             with engine.explaining_memory_errors("Free the GPU."):
-                fault = _fault(engine, fused, cases.of(operation), operation == FP8_CASTS)
+                found = (_fault(engine, fused, case, operation == FP8_CASTS) for case in cases.of(operation))
+                fault = next(filter(None, found), None)
         except OutOfMemoryError:
             raise
         except Exception as error:  # whatever the framework or Triton raises here is the finding
@@ -90,15 +93,26 @@ def _fault(engine: Engine, fused: Kernels, case: Case, in_fp8: bool) -> str | No
     return f"its fused kernel disagrees with the reference on this card (relative error {error:.1e})"
 
 
+def _in_fp8(
+    kernels: Kernels, ranges: np.ndarray, layers: list[str], neighbours: dict[str, Neighbours] | None = None
+) -> Kernels:
+    """The reference stays as it is."""
+    if not isinstance(kernels, FusedKernels):
+        return kernels
+    return kernels.in_fp8(Ranges(ops.convert_to_tensor(ranges), layers, neighbours or {}))
+
+
 class Cases:
     def __init__(self, config: Config, dtype: str) -> None:
         self._config, self._dtype = config, dtype
         self._model, self._width = config.model, config.data.max_length
         self._generator = np.random.default_rng(0)
 
-    def of(self, operation: str) -> Case:
-        builders = {"attention": self._attention, "norm": self._norm, "loss": self._loss}
-        return builders[operation]() if operation in builders else self._feed_forward(operation == FP8_CASTS)
+    def of(self, operation: str) -> list[Case]:
+        if operation == FP8_CASTS:
+            return [self._feed_forward(in_fp8=True), self._handovers()]
+        builders = {"attention": self._attention, "norm": self._norm, "activation": self._feed_forward}
+        return [builders.get(operation, self._loss)()]
 
     def _normal(self, *shape: int, scale: float = 1.0) -> np.ndarray:
         return self._generator.standard_normal(shape, np.float32) * np.float32(scale)
@@ -156,7 +170,7 @@ class Cases:
         shape, vectors = (rows, width, hidden), 2 + (self._model.norm_type == "layer")
         return Case(function, [self._normal(*size) for size in (shape, shape, *[(hidden,)] * vectors)], (2, *shape))
 
-    def _feed_forward(self, in_fp8: bool) -> Case:
+    def _feed_forward(self, in_fp8: bool = False) -> Case:
         """The first layer's sums are exact and never zero, or rounding would flip some ReLUs and swamp the error."""
         model, shape = self._model, (_ROWS, self._width, self._model.hidden_size)
         activation = Activation(model.activation, model.gated_ffn)
@@ -171,13 +185,43 @@ class Cases:
         ranges = np.array([4, 4, 16, 256, 1, 16], np.float32)
 
         def function(kernels: Kernels, x: Tensor, inner: Tensor, bias: Tensor, outer: Tensor) -> Tensor:
-            if in_fp8 and isinstance(kernels, FusedKernels):
-                kernels = kernels.in_fp8(Ranges(ops.convert_to_tensor(ranges), ["inner", "outer"]))
+            kernels = _in_fp8(kernels, ranges, ["inner", "outer"]) if in_fp8 else kernels
             layers = DenseWeights("inner", inner, bias), DenseWeights("outer", outer, None)
             dropout = self._dropout(model.ffn_dropout, _ROWS)
             return to_float32(kernels.feed_forward(self._narrow(x), *layers, activation, dropout))
 
         return Case(function, (x, inner, bias, outer), shape, _FP8_TOLERANCE if in_fp8 else _TOLERANCE)
+
+    def _handovers(self) -> Case:
+        """A norm, cross-attention, a norm and the loss: every kernel that hands fp8 to a layer."""
+        model, hidden, size = self._model, self._model.hidden_size, self._model.attention_size
+        shape, vocab_size = (1, self._width, hidden), 1000
+        labels = self._generator.integers(vocab_size, size=shape[:2], dtype=np.int32)
+        segments = np.arange(self._width, dtype=np.int32)[None, :] // 8 + 1
+        ranges = np.array([8, 1, 1, 16, 2, 4, 8, 1, 16, 16, 2, 1], np.float32)
+        layers = ["query", "key_value", "last", *[OUTPUT_LAYER] * self._config.train.fp8_output_layer]
+        neighbours = {"first": Neighbours(None, "query"), "second": Neighbours("last", None)}
+
+        def function(
+            kernels: Kernels, x: Tensor, memory: Tensor, kernel: Tensor, last: Tensor, table: Tensor
+        ) -> Tensor:
+            kernels, ids = _in_fp8(kernels, ranges, layers, neighbours), ops.convert_to_tensor(segments)
+            first, second = (NormWeights(ops.ones(hidden), None, model.norm_epsilon, name) for name in neighbours)
+            _, x = kernels.first_norm(self._narrow(x), first)
+            inputs = [
+                (x, DenseWeights("query", kernel[:, :size], None)),
+                (self._narrow(memory), DenseWeights("key_value", kernel[:, size:], None)),
+            ]
+            scoring, visibility = Scoring(model.heads, model.head_width**-0.5), Visibility(ids, ids)
+            branch = kernels.attention(inputs, DenseWeights("last", last, None), scoring, visibility, None)
+            # Beside a residual of ones, the branch's size tells in the result, though that is normalised.
+            _, x = kernels.add_norm(ops.ones(shape, self._dtype), branch, None, None, second)
+            output = OutputWeights(table, None, vocab_size)
+            return kernels.loss(x, output, ops.convert_to_tensor(labels), ops.ones(shape[:2]), 0.1)
+
+        sizes = ((hidden, 3 * size), (size, hidden), (padded_vocabulary(vocab_size), hidden))
+        weights = [self._normal(*each, scale=hidden**-0.5) for each in sizes]
+        return Case(function, (self._normal(*shape), self._normal(*shape), *weights), (), _FP8_CHAIN_TOLERANCE)
 
     def _loss(self) -> Case:
         """The vocabulary is not known yet, so this has the size that the config asks for."""

@@ -12,7 +12,10 @@ CLASSES = ("tensor cores", "other matmuls", "memory-bound", "communication", "id
 _KNOWN_NAMES = (
     ("communication", r"nccl|MemcpyP2P|MemcpyPtoP"),
     ("tensor cores", r"^(long_)?attention_(forward|backward)$"),  # these two are tfmp's fused kernels
-    ("memory-bound", r"^((add_norm|relu|smooth)_(forward|backward)|loss_and_gradient|quantize_both_ways)$"),
+    (
+        "memory-bound",
+        r"^((add_norm|relu|smooth)_(forward|backward)|loss_and_gradient|quantize_both_ways|transpose_fp8)$",
+    ),
     ("tensor cores", r"MmaTensorOp|_hmma_"),  # in cuDNN's convolutions
     ("memory-bound", r"nhwcToNchw|nchwToNhwc|AddPadding|init_device_workspace|scalePackedTensor|^void tensorflow::"),
     ("memory-bound", r"_elementWise_|elemWiseRNNcell|RNN(In|Out)putRearrangement"),

@@ -309,6 +309,9 @@ class TrainConfig(Section):
         (), "A list of prefixes of weights' names, such as `encoder` or `decoder.0`. Those weights are not trained."
     )
     kernels: Literal["auto", "fused", "reference"] = _key("auto", "`auto` takes the fused kernels where they apply.")
+    fp8_output_layer: bool = _key(
+        False, "With `precision: fp8`, multiply the output layer in fp8 too, and not in bf16."
+    )
     recompute: bool = _key(False, "Save memory by running each block again for its gradient.")
     monitor_gpus: bool = _key(True, "Record each GPU's load, power and memory while training.")
     reduce_in_16_bits: bool = _key(

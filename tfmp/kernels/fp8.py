@@ -1,53 +1,82 @@
-"""Dense layers with fp8 matmuls: e4m3 for inputs and weights, e5m2 for gradients, a scale for each tensor.
+"""Layers with fp8 matmuls: e4m3 for inputs and weights, e5m2 for gradients, a scale for each tensor.
 
 A scale comes from the range that its tensor had in earlier steps. What a step measures leaves as the
-"gradient" of `ranges`, in the form that `training.fp8_ranges` reads.
+"gradient" of `ranges`, in the form that `training.step.fp8_ranges` reads.
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from keras import ops
 
 from tfmp.kernels.bridges import bridge
 from tfmp.kernels.fused import FusedKernels
+from tfmp.kernels.handover import Handover
 from tfmp.kernels.interface import (
     GRADIENT,
     INPUT,
     NORM_POWER,
+    OUTPUT_LAYER,
     RELU,
     WEIGHT,
     Activation,
     DenseWeights,
     Dropout,
+    Neighbours,
+    NormWeights,
+    OutputWeights,
+    Projections,
     Ranges,
     Tensor,
 )
 from tfmp.kernels.tensors import bias_or_zeros, flatten_rows, to_float32
+from tfmp.kernels.triton import loss
+from tfmp.kernels.triton.fp8_scales import Fp8Outputs, dtype_of
 from tfmp.kernels.triton.launch import Launcher, noise_of
-from tfmp.kernels.triton.quantizing import Quantized, Relu, quantize
+from tfmp.kernels.triton.quantizing import Quantized, Relu, quantize, transpose
 
 
 class Fp8Kernels(FusedKernels):
+    ranges: Ranges
+
     def __init__(self, launch: Launcher, operations: Collection[str], ranges: Ranges) -> None:
         super().__init__(launch, operations)
-        self._ranges = ranges
+        self.ranges = ranges
+        neighbours = ranges.neighbours.values() if "norm" in operations else ()
+        self._after_norms, self._before_norms = {n.after for n in neighbours}, {n.before for n in neighbours}
 
     def dense(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
-        slot, dtype, biased = self._ranges.slot(layer.name), x.dtype.name, biased and layer.bias is not None
+        bias = layer.bias if biased else None
+        return self._dense(x, replace(layer, bias=bias), layer.name in self._before_norms, bias is not None)
+
+    def _project(self, inputs: Projections) -> tuple[list[Tensor], Handover]:
+        projections = [self._dense(x, layer, is_gradient_fp8=True, trains_bias=False) for x, layer in inputs]
+        return projections, Handover(self.ranges.values, self._slots(*(layer.name for _, layer in inputs)))
+
+    def _handover_at(self, norm: NormWeights) -> Handover:
+        before, after = self.ranges.neighbours.get(norm.name, Neighbours(None, None))
+        return Handover(self.ranges.values, self._slots(before), self._slots(after))
+
+    def _slots(self, *layers: str | None) -> tuple[int, ...]:
+        return tuple(self.ranges.slot(layer) for layer in layers if layer is not None)
+
+    def _dense(self, x: Tensor, layer: DenseWeights, is_gradient_fp8: bool, trains_bias: bool) -> Tensor:
+        slot, dtype, rows = self.ranges.slot(layer.name), x.dtype.name, tuple(x.shape[:-1])
 
         def forward(x: Tensor, kernel: Tensor, bias: Tensor | None, ranges: Tensor) -> Any:
-            product, saved = self._multiply(self._quantize(x, INPUT, ranges, slot), kernel, ranges, slot, dtype)
-            return (product if bias is None else product + ops.cast(bias, dtype),), (saved, ranges)
+            narrow = self._both_layouts(x, INPUT, ranges, slot, layer.name in self._after_norms)
+            product, saved = self._multiply(narrow, kernel, ranges, slot, dtype)
+            return (_in_rows(_plus(product, bias), rows),), (saved, ranges)
 
         def backward(kept: Any, upstream: Tensor) -> Any:
             saved, ranges = kept
-            gradient = self._quantize(upstream, GRADIENT, ranges, slot, sums=biased)
+            gradient = self._both_layouts(upstream, GRADIENT, ranges, slot, is_gradient_fp8, trains_bias)
             d_x, d_kernel, measured = _pull_back(saved, gradient, ranges, slot, dtype)
-            return d_x, d_kernel, ops.sum(gradient.partial_sums, axis=0) if biased else None, measured
+            d_bias = ops.sum(gradient.partial_sums, axis=0) if trains_bias else None
+            return _in_rows(d_x, rows), d_kernel, d_bias, measured
 
-        inputs = (flatten_rows(x), layer.kernel, layer.bias if biased else None, self._ranges.values)
-        return ops.reshape(bridge.with_gradient(forward, backward)(*inputs)[0], (*x.shape[:-1], -1))
+        return bridge.with_gradient(forward, backward)(x, layer.kernel, layer.bias, self.ranges.values)[0]
 
     def feed_forward(
         self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, dropout: Dropout | None
@@ -55,26 +84,65 @@ class Fp8Kernels(FusedKernels):
         """With a plain ReLU, two dense layers whose wide activation, and its gradient, are written in fp8 only."""
         if "activation" not in self._operations or activation != RELU:
             return super().feed_forward(x, inner, outer, activation, dropout)
-        (noise, row_keys), dtype = noise_of(dropout, x.shape[0]), x.dtype.name
-        first, second = self._ranges.slot(inner.name), self._ranges.slot(outer.name)
+        (noise, row_keys), dtype, rows = noise_of(dropout, x.shape[0]), x.dtype.name, tuple(x.shape[:-1])
+        first, second = self._slots(inner.name, outer.name)
 
         def forward(x: Tensor, widening: Tensor, bias: Tensor, narrowing: Tensor, ranges: Tensor, keys: Tensor) -> Any:
-            wide, inner_saved = self._multiply(self._quantize(x, INPUT, ranges, first), widening, ranges, first, dtype)
+            narrow = self._both_layouts(x, INPUT, ranges, first, inner.name in self._after_norms)
+            wide, inner_saved = self._multiply(narrow, widening, ranges, first, dtype)
             active = self._quantize(wide, INPUT, ranges, second, relu=Relu(noise, keys, bias=bias))
             output, outer_saved = self._multiply(active, narrowing, ranges, second, dtype)
-            return (output,), (inner_saved, outer_saved, active.is_active, ranges, keys)
+            return (_in_rows(output, rows),), (inner_saved, outer_saved, active.is_active, ranges, keys)
 
         def backward(kept: Any, upstream: Tensor) -> Any:
             inner_saved, outer_saved, bits, ranges, keys = kept
-            gradient = self._quantize(upstream, GRADIENT, ranges, second)
+            gradient = self._both_layouts(upstream, GRADIENT, ranges, second, outer.name in self._before_norms)
             d_active, d_outer, outer_measured = _pull_back(outer_saved, gradient, ranges, second, dtype)
             d_wide = self._quantize(d_active, GRADIENT, ranges, first, True, Relu(noise, keys, was_active=bits))
             d_x, d_inner, inner_measured = _pull_back(inner_saved, d_wide, ranges, first, dtype)
-            return d_x, d_inner, ops.sum(d_wide.partial_sums, axis=0), d_outer, inner_measured + outer_measured, None
+            d_bias = ops.sum(d_wide.partial_sums, axis=0)
+            return _in_rows(d_x, rows), d_inner, d_bias, d_outer, inner_measured + outer_measured, None
 
         bias = bias_or_zeros(inner.bias, inner.kernel.shape[1])
-        inputs = (flatten_rows(x), inner.kernel, bias, outer.kernel, self._ranges.values, row_keys)
-        return ops.reshape(bridge.with_gradient(forward, backward)(*inputs)[0], tuple(x.shape))
+        inputs = (x, inner.kernel, bias, outer.kernel, self.ranges.values, row_keys)
+        return bridge.with_gradient(forward, backward)(*inputs)[0]
+
+    def loss(
+        self, hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, smoothing: float
+    ) -> Tensor:
+        if OUTPUT_LAYER not in self.ranges.layers:
+            return super().loss(hidden, output, labels, token_weights, smoothing)
+        slot, dtype, is_biased = self.ranges.slot(OUTPUT_LAYER), hidden.dtype.name, output.bias is not None
+        vocab_size = output.vocab_size
+
+        def forward(hidden: Tensor, table: Tensor, bias: Tensor | None, ranges: Tensor, *targets: Tensor) -> Any:
+            x, weight = self._quantize(hidden, INPUT, ranges, slot), self._quantize(table, WEIGHT, ranges, slot)
+            logits = _plus(_matmul(x.plain, weight.plain, x.unscale, dtype), bias)
+            fp8 = Fp8Outputs(ranges, GRADIENT, (slot,))
+            launch = loss.forward_and_backward(logits, targets[0], targets[1], vocab_size, smoothing, fp8)
+            losses, d_logits = self._launch(launch)
+            return (ops.sum(losses),), (x._replace(plain=None), weight._replace(plain=None), d_logits, ranges)
+
+        def backward(saved: Any, upstream: Tensor) -> Any:
+            x, weight, d_logits, ranges = saved
+            gradient = self._both_layouts(d_logits, GRADIENT, ranges, slot, True, is_biased)
+            # Exact, or the label's one large term would swallow the other tokens' many small ones.
+            d_hidden = _matmul(gradient.plain, weight.transposed, weight.unscale * upstream, dtype, exact=True)
+            d_table = _matmul(gradient.transposed, x.transposed, gradient.unscale * upstream, dtype, exact=True)
+            d_bias = ops.sum(gradient.partial_sums, axis=0) * upstream if is_biased else None
+            return d_hidden, to_float32(d_table), d_bias, _measured((x, weight, gradient), ranges, slot), None, None
+
+        targets = ops.reshape(labels, (-1,)), ops.reshape(token_weights, (-1,))
+        summed = bridge.with_gradient(forward, backward)
+        return summed(flatten_rows(hidden), output.table, output.bias, self.ranges.values, *targets)[0]
+
+    def _both_layouts(
+        self, x: Tensor, role: int, ranges: Tensor, slot: int, is_handed_over: bool, sums: bool = False
+    ) -> Quantized:
+        if not is_handed_over:
+            return self._quantize(flatten_rows(x), role, ranges, slot, sums)
+        plain = flatten_rows(ops.cast(x, dtype_of(role)))  # the cast comes first, right after the one that it undoes
+        return Quantized(plain, *self._launch(transpose(plain, role, ranges, slot, sums)))
 
     def _quantize(
         self, x: Tensor, role: int, ranges: Tensor, slot: int, sums: bool = False, relu: Relu | None = None
@@ -87,6 +155,14 @@ class Fp8Kernels(FusedKernels):
         return product, (x._replace(plain=None), weight._replace(transposed=None))
 
 
+def _in_rows(x: Tensor, rows: tuple[int, ...]) -> Tensor:
+    return ops.reshape(x, (*rows, x.shape[-1]))
+
+
+def _plus(product: Tensor, bias: Tensor | None) -> Tensor:
+    return product if bias is None else product + ops.cast(bias, product.dtype)
+
+
 def _matmul(left: Tensor, right: Tensor, unscale: Tensor, dtype: str, exact: bool = False) -> Tensor:
     """`left @ right.T`. `exact` keeps full fp32 accumulation, which a sum over all tokens needs."""
     return bridge.dot(left, right, 1, dtype, exact) * ops.cast(unscale, dtype)
@@ -96,8 +172,11 @@ def _pull_back(saved: Any, upstream: Quantized, ranges: Tensor, slot: int, dtype
     x, weight = saved
     d_x = _matmul(upstream.plain, weight.plain, weight.unscale, dtype)
     d_kernel = _matmul(x.transposed, upstream.transposed, upstream.unscale, dtype, exact=True)
-    parts = [tensor.partial_largest for tensor in (x, weight, upstream)]
+    return d_x, to_float32(d_kernel), _measured((x, weight, upstream), ranges, slot)
+
+
+def _measured(tensors: tuple[Quantized, ...], ranges: Tensor, slot: int) -> Tensor:
+    parts = [tensor.partial_largest for tensor in tensors]
     longest = max(part.shape[0] for part in parts)  # padded alike, they are reduced by one kernel
     largest = ops.max(ops.stack([ops.pad(part, [(0, longest - part.shape[0])]) for part in parts]), axis=1)
-    measured = (largest / ranges[slot : slot + 3]) ** NORM_POWER
-    return d_x, to_float32(d_kernel), ops.pad(measured, [(slot, ranges.shape[0] - slot - 3)])
+    return ops.pad((largest / ranges[slot : slot + 3]) ** NORM_POWER, [(slot, ranges.shape[0] - slot - 3)])

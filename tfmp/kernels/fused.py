@@ -8,6 +8,7 @@ from keras import ops
 
 from tfmp.kernels import fused_attention
 from tfmp.kernels.bridges import bridge
+from tfmp.kernels.handover import NO_HANDOVER, Handover
 from tfmp.kernels.interface import (
     RELU,
     Activation,
@@ -42,10 +43,6 @@ def launcher_for(target: Target) -> Launcher:
     return launch
 
 
-def _with_constant_bias(layer: DenseWeights) -> DenseWeights:
-    return layer if layer.bias is None else replace(layer, bias=ops.stop_gradient(layer.bias))
-
-
 class FusedKernels(ReferenceKernels):
     """`operations` names those to fuse, of attention, norm, activation and loss. The rest run as their reference."""
 
@@ -64,10 +61,19 @@ class FusedKernels(ReferenceKernels):
     ) -> Tensor:
         if "attention" not in self._operations:
             return self.dense(self._reference_context(inputs, scoring, visibility, dropout), last, biased=False)
-        projections = [self.dense(x, _with_constant_bias(layer)) for x, layer in inputs]
+        projections, handover = self._project(inputs)
         biases = ops.concatenate([bias_or_zeros(layer.bias, layer.kernel.shape[1]) for _, layer in inputs])
-        context = fused_attention.attend(self._launch, projections, biases, scoring, visibility, dropout)
+        context = fused_attention.attend(self._launch, projections, biases, scoring, visibility, dropout, handover)
         return self.dense(context, last, biased=False)
+
+    def _project(self, inputs: Projections) -> tuple[list[Tensor], Handover]:
+        """With no gradient for the biases, which the attention kernel sums on its way."""
+        constant = [None if layer.bias is None else ops.stop_gradient(layer.bias) for _, layer in inputs]
+        layers = [(x, replace(layer, bias=bias)) for (x, layer), bias in zip(inputs, constant, strict=True)]
+        return [self.dense(*each) for each in layers], NO_HANDOVER
+
+    def _handover_at(self, norm: NormWeights) -> Handover:
+        return NO_HANDOVER
 
     def _reference_context(
         self, inputs: Projections, scoring: Scoring, visibility: Visibility, dropout: Dropout | None
@@ -92,18 +98,22 @@ class FusedKernels(ReferenceKernels):
             return super().add_norm(residual, branch, bias, dropout, norm)
         noise, row_keys = noise_of(dropout, residual.shape[0])
         settings = add_norm.Settings(norm.epsilon, norm.beta is not None, noise)
+        handover = self._handover_at(norm)
 
-        def forward(row_keys: Tensor, *inputs: Tensor) -> Any:
-            total, normed = self._launch(add_norm.forward(inputs, row_keys, settings))
-            return (total, normed), (total, inputs[3], row_keys)
+        def forward(ranges: Tensor | None, row_keys: Tensor, *inputs: Tensor) -> Any:
+            total, normed = self._launch(add_norm.forward(inputs, row_keys, settings, handover.of_output(ranges)))
+            return (total, ops.cast(normed, total.dtype)), (ranges, total, inputs[3], row_keys)
 
         def backward(saved: Any, *upstream: Tensor) -> Any:
-            total, gamma, row_keys = saved
-            *gradients, sums = self._launch(add_norm.backward(total, upstream, gamma, row_keys, settings))
-            return None, *gradients, *ops.unstack(ops.sum(sums, axis=0))
+            ranges, total, gamma, row_keys = saved
+            launch = add_norm.backward(total, upstream, gamma, row_keys, settings, handover.of_gradients(ranges))
+            d_residual, d_branch, sums = self._launch(launch)
+            return None, None, d_residual, ops.cast(d_branch, total.dtype), *ops.unstack(ops.sum(sums, axis=0))
 
         bias, beta = (bias_or_zeros(vector, residual.shape[-1]) for vector in (bias, norm.beta))
-        return bridge.with_gradient(forward, backward)(row_keys, residual, branch, bias, norm.gamma, beta)
+        return bridge.with_gradient(forward, backward)(
+            handover.ranges, row_keys, residual, branch, bias, norm.gamma, beta
+        )
 
     def feed_forward(
         self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, dropout: Dropout | None

@@ -6,6 +6,7 @@ from typing import Any
 from keras import ops
 
 from tfmp.kernels.bridges import bridge
+from tfmp.kernels.handover import NO_HANDOVER, Handover
 from tfmp.kernels.interface import Dropout, Scoring, Tensor, Visibility
 from tfmp.kernels.tensors import to_float32
 from tfmp.kernels.triton import attention, long_attention
@@ -19,6 +20,7 @@ def attend(
     scoring: Scoring,
     visibility: Visibility,
     dropout: Dropout | None,
+    handover: Handover = NO_HANDOVER,
 ) -> Tensor:
     """`biases` are already in the projections. They are here for their gradient, which the kernels sum on their way."""
     (rows, width, _), count = projections[0].shape, len(projections)
@@ -27,38 +29,45 @@ def attend(
     fits_whole = width <= attention.WIDEST_ROW and biases.shape[0] // (3 * scoring.heads) <= attention.WIDEST_HEAD
     operation = _whole_rows if fits_whole and scoring.position_bias is None else _in_blocks
     labels = (visibility.query_segments, visibility.key_segments, row_keys)
-    return operation(launch, settings, count)(biases, scoring.position_bias, *projections, *labels)[0]
+    differentiable = operation(launch, settings, count, handover)
+    return differentiable(handover.ranges, biases, scoring.position_bias, *projections, *labels)[0]
 
 
-def _whole_rows(launch: Launcher, settings: attention.Settings, count: int) -> Any:
-    def forward(_biases: Tensor, _position_bias: None, *tensors: Tensor) -> Any:
+def _whole_rows(launch: Launcher, settings: attention.Settings, count: int, handover: Handover) -> Any:
+    def forward(ranges: Tensor | None, _biases: Tensor, _position_bias: None, *tensors: Tensor) -> Any:
         projections, labels = tensors[:count], tensors[count:]
         results = launch(attention.forward(settings, projections, labels))
-        return (results[0],), (projections, labels, results)
+        return (results[0],), (ranges, projections, labels, results)
 
     def backward(saved: Any, upstream: Tensor) -> Any:
-        projections, labels, results = saved
-        *gradients, sums = launch(attention.backward(settings, projections, labels, results, upstream))
-        return ops.sum(sums, axis=0), None, *gradients[:count], None, None, None
+        ranges, projections, labels, results = saved
+        fp8 = handover.of_gradients(ranges)
+        *gradients, sums = launch(attention.backward(settings, projections, labels, results, upstream, fp8))
+        gradients = [ops.cast(gradient, upstream.dtype) for gradient in gradients[:count]]
+        return None, ops.sum(sums, axis=0), None, *gradients, None, None, None
 
     return bridge.with_gradient(forward, backward)
 
 
-def _in_blocks(launch: Launcher, settings: attention.Settings, count: int) -> Any:
-    def forward(_biases: Tensor, position_bias: Tensor | None, *tensors: Tensor) -> Any:
+def _in_blocks(launch: Launcher, settings: attention.Settings, count: int, handover: Handover) -> Any:
+    def forward(ranges: Tensor | None, _biases: Tensor, position_bias: Tensor | None, *tensors: Tensor) -> Any:
         projections, labels = tensors[:count], tensors[count:]
         key_spans = visible_spans(labels[0], labels[1])
         context, log_totals = launch(long_attention.forward(settings, projections, labels, position_bias, key_spans))
-        return (context,), (projections, labels, position_bias, key_spans, context, log_totals)
+        return (context,), (ranges, projections, labels, position_bias, key_spans, context, log_totals)
 
     def backward(saved: Any, upstream: Tensor) -> Any:
-        projections, labels, position_bias, key_spans, context, log_totals = saved
+        ranges, projections, labels, position_bias, key_spans, context, log_totals = saved
         products = ops.reshape(to_float32(upstream) * to_float32(context), (*context.shape[:2], settings.heads, -1))
         overlaps = ops.transpose(ops.sum(products, axis=-1), (0, 2, 1))
         others = (key_spans, visible_spans(labels[1], labels[0]), log_totals, overlaps, upstream)
-        *gradients, sums, d_bias = launch(long_attention.backward(settings, projections, labels, position_bias, others))
+        fp8 = handover.of_gradients(ranges)
+        *gradients, sums, d_bias = launch(
+            long_attention.backward(settings, projections, labels, position_bias, others, fp8)
+        )
+        gradients = [ops.cast(gradient, upstream.dtype) for gradient in gradients[:count]]
         d_bias = None if position_bias is None else ops.sum(d_bias, axis=0)
-        return ops.sum(sums, axis=0), d_bias, *gradients[:count], None, None, None
+        return None, ops.sum(sums, axis=0), d_bias, *gradients, None, None, None
 
     return bridge.with_gradient(forward, backward)
 

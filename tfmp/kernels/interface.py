@@ -2,9 +2,9 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 Tensor = Any
 
@@ -12,6 +12,7 @@ Tensor = Any
 SPREAD, MIX_1, MIX_2 = 0x9E3779B9, 0x7FEB352D, 0x846CA68B
 
 INPUT, WEIGHT, GRADIENT = range(3)  # the tensors of a dense layer that have an fp8 range
+OUTPUT_LAYER = "output"
 # Engines sum gradients over replicas and micro-batches. A sum of high powers stands in for the ranges' maximum.
 NORM_POWER = 4
 
@@ -71,6 +72,7 @@ class NormWeights:
     gamma: Tensor
     beta: Tensor | None  # without it, this is the RMS norm, which subtracts no mean
     epsilon: float
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -87,12 +89,20 @@ class OutputWeights:
     vocab_size: int  # ids from here up are padding, and get no probability
 
 
+class Neighbours(NamedTuple):
+    """The dense layers that a norm may hand fp8 to. Nothing else may use the tensor that passes between them."""
+
+    before: str | None  # whose output is the branch
+    after: str | None  # whose input is the normalised sum
+
+
 @dataclass(frozen=True)
 class Ranges:
-    """The expected magnitudes from which fp8 scales are taken: three numbers for each dense layer."""
+    """The expected magnitudes from which fp8 scales are taken: three numbers for each layer that multiplies in fp8."""
 
     values: Tensor  # [3 * layers]
-    layers: list[str]
+    layers: list[str]  # the dense layers, and last `OUTPUT_LAYER` if that is in fp8 too
+    neighbours: Mapping[str, Neighbours] = field(default_factory=dict)  # by each norm's name
 
     def slot(self, layer: str) -> int:
         return 3 * self.layers.index(layer)
@@ -106,6 +116,7 @@ class Kernels(ABC):
     """The operations are cut where a fused kernel can replace them. Tensors come and go as [rows, slots, size]."""
 
     leans_on_xla_fusion: bool  # whether there are passes around the matmuls for XLA to fold into them
+    ranges: Ranges | None = None  # set in fp8
 
     @abstractmethod
     def dense(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor: ...

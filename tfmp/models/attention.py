@@ -41,6 +41,8 @@ class _Attention(Block):
 
 
 class SelfAttention(_Attention):
+    input_role = "qkv"
+
     def __init__(self, name: str, policy: str, config: ModelConfig, causal: bool) -> None:
         super().__init__(name, policy, config)
         self.causal = causal
@@ -75,6 +77,8 @@ def cache_rows(positions: Tensor, sizes: DecodeSizes, heads: int) -> Tensor:
 
 
 class CrossAttention(_Attention):
+    input_role = "query"
+
     def __init__(self, name: str, policy: str, config: ModelConfig) -> None:
         super().__init__(name, policy, config)
         self.query = self.new_dense("query", config.hidden_size, config.attention_size)

@@ -49,7 +49,7 @@ class Norm(NamedLayer):
         self.epsilon = config.norm_epsilon
 
     def values(self) -> NormWeights:
-        return NormWeights(self.gamma.value, None if self.beta is None else self.beta.value, self.epsilon)
+        return NormWeights(self.gamma.value, None if self.beta is None else self.beta.value, self.epsilon, self.name)
 
 
 class Embedding(NamedLayer):

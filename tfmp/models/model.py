@@ -11,7 +11,7 @@ from keras import ops
 from tfmp.config import ModelConfig
 from tfmp.data.rows import Plane
 from tfmp.data.tokenizer import Vocabulary, padded_vocabulary
-from tfmp.kernels.interface import Kernels, OutputWeights, Tensor
+from tfmp.kernels.interface import Kernels, Neighbours, OutputWeights, Tensor
 from tfmp.kernels.reference.dropout import drop
 from tfmp.kernels.reference.loss import log_probabilities
 from tfmp.kernels.tensors import MASKED, shape_of, to_float32
@@ -74,6 +74,9 @@ class TranslationModel(keras.Model):
     def dense_layers(self) -> list[str]:
         shapes = self.weight_shapes()
         return sorted(name.removesuffix(".kernel") for name in shapes if is_dense_matrix(name, shapes[name]))
+
+    def norm_neighbours(self) -> dict[str, Neighbours]:
+        return self.encoder.norm_neighbours() | self.decoder.norm_neighbours()
 
     def loss_of(
         self, rows: Tensor, token_weight: Tensor, smoothing: float, kernels: Kernels, recompute: bool

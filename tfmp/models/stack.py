@@ -6,7 +6,7 @@ from dataclasses import replace
 import keras
 
 from tfmp.config import ModelConfig
-from tfmp.kernels.interface import Tensor
+from tfmp.kernels.interface import Neighbours, Tensor
 from tfmp.kernels.tensors import shape_of
 from tfmp.models.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
 from tfmp.models.layers import Dense, NamedLayer, Norm
@@ -15,6 +15,8 @@ from tfmp.models.positions import PositionBias
 
 class Block(NamedLayer):
     """A residual branch, less the bias of its `last` layer: the stack adds that, with dropout and the norm."""
+
+    input_role: str  # of the one dense layer that reads the block's input
 
     def __init__(self, name: str, policy: str, config: ModelConfig, inner_size: int) -> None:
         super().__init__(name, policy)
@@ -65,6 +67,14 @@ class Stack(NamedLayer):
     def decode(self, x: Tensor, step: Step) -> Tensor:
         return self._run(x, INFERENCE, lambda block, inputs: block.decode(inputs, step))
 
+    def norm_neighbours(self) -> dict[str, Neighbours]:
+        if self.final_norm is None:  # a norm's output is then the next residual too, which needs its 16 bits
+            return {block.norm.name: Neighbours(block.last.name, None) for block in self.blocks}
+        norms = [*(block.norm.name for block in self.blocks), self.final_norm.name]
+        before = [None, *(block.last.name for block in self.blocks)]
+        after = [*(f"{block.name}.{block.input_role}" for block in self.blocks), None]
+        return dict(zip(norms, map(Neighbours, before, after), strict=True))
+
     def _run(self, x: Tensor, run: Pass, apply: Callable[[Block, Tensor], Tensor]) -> Tensor:
         norms = [block.norm.values() for block in self.blocks]
         residual = x
@@ -83,10 +93,16 @@ class Stack(NamedLayer):
 def _recomputed(block: Block, x: Tensor, rows: Rows) -> Tensor:
     """Everything that needs a gradient is an argument, since TensorFlow gives none to what a closure holds."""
     shared = {name: tensor for name in ("memory", "position_bias") if (tensor := getattr(rows, name)) is not None}
+    ranges = rows.run.kernels.ranges
+    if ranges is not None:
+        shared["ranges"] = ranges.values
 
     def branch(x: Tensor, *others: Tensor) -> Tensor:
+        given, run = dict(zip(shared, others, strict=False)), rows.run
+        if ranges is not None:
+            run = replace(run, kernels=run.kernels.in_fp8(replace(ranges, values=given.pop("ranges"))))
         values = zip(block.weights, others[len(shared) :], strict=True)
         with keras.StatelessScope(list(values), initialize_variables=False):
-            return block(x, rows=replace(rows, **dict(zip(shared, others, strict=False))))
+            return block(x, rows=replace(rows, run=run, **given))
 
     return keras.remat(branch)(x, *shared.values(), *(weight.value for weight in block.weights))

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from tfmp.kernels.interface import Tensor
+from tfmp.kernels.triton.fp8_scales import Fp8Outputs, scale_for, scale_inputs, shaped_for
 from tfmp.kernels.triton.launch import Launch, Noise, Shaped, integers, is_kept, like
 
 # 528 programs are one full wave on an H100: 4 on each of its 132 multiprocessors.
@@ -27,13 +28,14 @@ def _normalise(
 @triton.jit
 def add_norm_forward(
     residual: tl.tensor, branch: tl.tensor, bias: tl.tensor, gamma: tl.tensor, beta: tl.tensor, row_keys: tl.tensor,
-    site: tl.tensor, total: tl.tensor, normed: tl.tensor,
+    site: tl.tensor, ranges: tl.tensor, slot: tl.tensor, total: tl.tensor, normed: tl.tensor,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, HIDDEN: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
     EPSILON: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
     CENTRE: tl.constexpr,
 ) -> None:  # fmt: skip
     tokens, columns = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None], tl.arange(0, COLUMNS)[None, :]
     inside, at = (tokens < TOKENS) & (columns < HIDDEN), tokens.to(tl.int64) * HIDDEN + columns
+    scale = scale_for(normed, ranges, slot)
     x = tl.load(branch + at, inside, 0.0).to(tl.float32) + tl.load(bias + columns, columns < HIDDEN, 0.0)
     if THRESHOLD:
         row_key = tl.load(row_keys + tokens // WIDTH, tokens < TOKENS, 0)
@@ -43,13 +45,13 @@ def add_norm_forward(
     tl.store(total + at, x, inside)
     unit, _ = _normalise(x.to(tl.float32), inside, HIDDEN, EPSILON, CENTRE)
     y = unit * tl.load(gamma + columns, columns < HIDDEN, 0.0) + tl.load(beta + columns, columns < HIDDEN, 0.0)
-    tl.store(normed + at, y.to(x.dtype), inside)
+    tl.store(normed + at, (y * scale).to(normed.dtype.element_ty), inside)
 
 
 @triton.jit
 def add_norm_backward(
     total: tl.tensor, d_total: tl.tensor, d_normed: tl.tensor, gamma: tl.tensor, row_keys: tl.tensor, site: tl.tensor,
-    d_residual: tl.tensor, d_branch: tl.tensor, partial_sums: tl.tensor,
+    ranges: tl.tensor, slot: tl.tensor, d_residual: tl.tensor, d_branch: tl.tensor, partial_sums: tl.tensor,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, HIDDEN: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
     TILES: tl.constexpr, STAGES: tl.constexpr, EPSILON: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
     CENTRE: tl.constexpr,
@@ -57,6 +59,7 @@ def add_norm_backward(
     """Each program sums the weights' gradients over its own tokens, so the result is deterministic."""
     columns = tl.arange(0, COLUMNS)[None, :]
     gain, site = tl.load(gamma + columns, columns < HIDDEN, 0.0), tl.load(site)
+    scale = scale_for(d_branch, ranges, slot)
     d_bias = tl.zeros((TILE, COLUMNS), tl.float32)
     d_gamma, d_beta = d_bias, d_bias
     for tile in tl.range(TILES, num_stages=STAGES):
@@ -76,7 +79,7 @@ def add_norm_backward(
         if THRESHOLD:
             row_key = tl.load(row_keys + tokens // WIDTH, tokens < TOKENS, 0)
             d_x = tl.where(is_kept(row_key, site, tokens % WIDTH * HIDDEN, columns, THRESHOLD), d_x * KEEP_SCALE, 0.0)
-        tl.store(d_branch + at, d_x.to(total.dtype.element_ty), inside)
+        tl.store(d_branch + at, (d_x * scale).to(d_branch.dtype.element_ty), inside)
         d_bias += d_x
         d_gamma += d_y * unit
         d_beta += d_y
@@ -92,25 +95,32 @@ class Settings(NamedTuple):
     noise: Noise
 
 
-def forward(inputs: Sequence[Tensor], row_keys: Tensor, settings: Settings) -> Launch:
-    """From the residual, the branch, the bias, gamma and beta, gives the sum and its norm."""
+def forward(inputs: Sequence[Tensor], row_keys: Tensor, settings: Settings, fp8: Fp8Outputs | None) -> Launch:
+    """From the residual, the branch, the bias, gamma and beta, gives the sum and its norm, which may be in fp8."""
     constants = _constants(settings, inputs[0], TILING["forward_elements"])
     programs = triton.cdiv(constants["TOKENS"], constants["TILE"])
-    return Launch(
-        add_norm_forward, programs, (*inputs, row_keys, integers(settings.noise.site)), [like(inputs[0])] * 2, constants
-    )
+    outputs = like(inputs[0]), shaped_for(inputs[0], fp8)
+    inputs = (*inputs, row_keys, integers(settings.noise.site), *scale_inputs(fp8))
+    return Launch(add_norm_forward, programs, inputs, outputs, constants)
 
 
-def backward(total: Tensor, upstream: Sequence[Tensor], gamma: Tensor, row_keys: Tensor, settings: Settings) -> Launch:
-    """Gives the residual's and the branch's gradients, and partial sums of the bias's, gamma's and beta's."""
+def backward(
+    total: Tensor,
+    upstream: Sequence[Tensor],
+    gamma: Tensor,
+    row_keys: Tensor,
+    settings: Settings,
+    fp8: Fp8Outputs | None,
+) -> Launch:
+    """Gives the residual's gradient, the branch's, which may be in fp8, and partial sums of the three vectors'."""
     constants = _constants(settings, total, TILING["backward_elements"])
     tiles = triton.cdiv(constants["TOKENS"], constants["TILE"] * TILING["backward_programs"])
     programs = triton.cdiv(constants["TOKENS"], constants["TILE"] * tiles)
     return Launch(
         add_norm_backward,
         programs,
-        (total, *upstream, gamma, row_keys, integers(settings.noise.site)),
-        (like(total), like(total), Shaped((programs, 3, constants["HIDDEN"]), "float32")),
+        (total, *upstream, gamma, row_keys, integers(settings.noise.site), *scale_inputs(fp8)),
+        (like(total), shaped_for(total, fp8), Shaped((programs, 3, constants["HIDDEN"]), "float32")),
         constants | {"TILES": tiles, "STAGES": TILING["stages"]},
     )
 

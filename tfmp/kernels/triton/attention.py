@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 
 from tfmp.kernels.interface import Tensor
-from tfmp.kernels.triton.launch import Launch, Noise, Shaped, integers, is_kept, like
+from tfmp.kernels.triton.fp8_scales import Fp8Outputs, scale_for, scale_inputs, shaped_for
+from tfmp.kernels.triton.launch import Launch, Noise, Shaped, integers, is_kept
 
 WIDEST_ROW, WIDEST_HEAD = 128, 64  # more keys than this do not fit in a program's registers
 FORWARD_TILING = {"QUERIES": 64, "num_warps": 4, "num_stages": 1}
@@ -44,6 +45,19 @@ def places(
     A query sees the keys from its own place back to less than 2 * WIDTH before it.
     """
     return (tl.load(segments + slots, slots < WIDTH, NONE) * 4 * WIDTH + slots + ahead).to(tl.uint32)
+
+
+@triton.jit
+def gradient_targets(
+    d_first: tl.tensor, d_second: tl.tensor, ranges: tl.tensor, slots: tl.tensor, IS_ONE_TENSOR: tl.constexpr
+) -> Any:
+    """Where the keys' and values' gradients go, which for self-attention is with the queries', and both scales."""
+    query_scale = scale_for(d_first, ranges, slots)
+    if IS_ONE_TENSOR:
+        target, key_scale = d_first, query_scale
+    else:
+        target, key_scale = d_second, scale_for(d_second, ranges, slots + 1)
+    return target, query_scale, key_scale
 
 
 @triton.jit
@@ -84,8 +98,8 @@ def attention_forward(
 @triton.jit
 def attention_backward(
     first: tl.tensor, second: tl.tensor, query_segments: tl.tensor, key_segments: tl.tensor, row_keys: tl.tensor,
-    site_and_lookahead: tl.tensor, context: tl.tensor, log_totals: tl.tensor, upstream: tl.tensor, d_first: tl.tensor,
-    d_second: tl.tensor, partial_sums: tl.tensor,
+    site_and_lookahead: tl.tensor, context: tl.tensor, log_totals: tl.tensor, upstream: tl.tensor, ranges: tl.tensor,
+    range_slots: tl.tensor, d_first: tl.tensor, d_second: tl.tensor, partial_sums: tl.tensor,
     WIDTH: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
     SCALE: tl.constexpr,
@@ -102,6 +116,9 @@ def attention_backward(
     value = load_head(second + at_values, keys, KEY_STRIDE, WIDTH, SIZE)
     theirs = places(key_segments + row * WIDTH, keys, 0, -8, WIDTH)
     row_key = tl.load(row_keys + row)
+    d_keys_and_values, query_scale, key_scale = gradient_targets(
+        d_first, d_second, ranges, range_slots, QUERY_STRIDE == KEY_STRIDE
+    )
     d_key, d_value = tl.zeros((KEYS, SIZE), tl.float32), tl.zeros((KEYS, SIZE), tl.float32)
     d_queries = tl.zeros((SIZE, QUERIES), tl.float32)
     for start in range(0, WIDTH, QUERIES):
@@ -124,12 +141,9 @@ def attention_backward(
         d_key = tl.dot(d_scores, query, d_key)
         d_query = tl.dot(tl.trans(key), d_scores) * SCALE
         d_queries += d_query
-        store_head(d_first + at_queries, queries, tl.trans(d_query), QUERY_STRIDE, WIDTH, SIZE)
-    d_keys_and_values = d_second
-    if QUERY_STRIDE == KEY_STRIDE:  # self-attention, whose projections are one tensor
-        d_keys_and_values = d_first
-    store_head(d_keys_and_values + at_values - HIDDEN, keys, d_key * SCALE, KEY_STRIDE, WIDTH, SIZE)
-    store_head(d_keys_and_values + at_values, keys, d_value, KEY_STRIDE, WIDTH, SIZE)
+        store_head(d_first + at_queries, queries, tl.trans(d_query * query_scale), QUERY_STRIDE, WIDTH, SIZE)
+    store_head(d_keys_and_values + at_values - HIDDEN, keys, d_key * (SCALE * key_scale), KEY_STRIDE, WIDTH, SIZE)
+    store_head(d_keys_and_values + at_values, keys, d_value * key_scale, KEY_STRIDE, WIDTH, SIZE)
     sums = partial_sums + row * 3 * HIDDEN + head * SIZE + tl.arange(0, SIZE)
     tl.store(sums, tl.sum(d_queries, 1))
     tl.store(sums + HIDDEN, 0.0)  # the keys' bias moves all of a query's scores alike
@@ -157,14 +171,15 @@ def backward(
     labels: Sequence[Tensor],
     results: Sequence[Tensor],
     upstream: Tensor,
+    fp8: Fp8Outputs | None,
 ) -> Launch:
-    """Gives two gradients, of which self-attention uses the first, and partial sums of the biases'."""
+    """Gives two gradients, which may be in fp8, and partial sums of the biases'. Self-attention uses the first."""
     rows = upstream.shape[0]
     return Launch(
         attention_backward,
         rows * settings.heads,
-        (*inputs_of(settings, projections, labels), *results, upstream),
-        gradient_outputs(projections, rows),
+        (*inputs_of(settings, projections, labels), *results, upstream, *scale_inputs(fp8)),
+        gradient_outputs(projections, rows, fp8),
         _constants(settings, projections, BACKWARD_TILING),
     )
 
@@ -192,9 +207,10 @@ def results_of(settings: Settings, projections: Sequence[Tensor]) -> tuple[Shape
     return context, Shaped((rows, settings.heads, width), "float32")
 
 
-def gradient_outputs(projections: Sequence[Tensor], partial_sums: int) -> tuple[Shaped, ...]:
+def gradient_outputs(projections: Sequence[Tensor], partial_sums: int, fp8: Fp8Outputs | None) -> tuple[Shaped, ...]:
     unused = [Shaped((1,), projections[0].dtype.name)] * (2 - len(projections))
-    return *map(like, projections), *unused, Shaped((partial_sums, 3 * _hidden_size(projections)), "float32")
+    gradients = [shaped_for(projection, fp8) for projection in projections]
+    return *gradients, *unused, Shaped((partial_sums, 3 * _hidden_size(projections)), "float32")
 
 
 def _hidden_size(projections: Sequence[Tensor]) -> int:

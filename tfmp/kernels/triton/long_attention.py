@@ -16,6 +16,7 @@ from tfmp.kernels.triton.attention import (
     MASKED,
     Settings,
     gradient_outputs,
+    gradient_targets,
     inputs_of,
     layout_constants,
     load_head,
@@ -23,6 +24,7 @@ from tfmp.kernels.triton.attention import (
     results_of,
     store_head,
 )
+from tfmp.kernels.triton.fp8_scales import Fp8Outputs, scale_inputs
 from tfmp.kernels.triton.launch import Launch, Shaped, is_kept
 
 BLOCK = 64
@@ -114,8 +116,8 @@ def _store_in_line(line: tl.tensor, start: tl.tensor, sums: tl.tensor, WIDTH: tl
 def long_attention_backward(
     first: tl.tensor, second: tl.tensor, query_segments: tl.tensor, key_segments: tl.tensor, row_keys: tl.tensor,
     site_and_lookahead: tl.tensor, position_bias: tl.tensor, key_spans: tl.tensor, query_spans: tl.tensor,
-    log_totals: tl.tensor, overlaps: tl.tensor, upstream: tl.tensor, d_first: tl.tensor, d_second: tl.tensor,
-    partial_sums: tl.tensor, partial_d_bias: tl.tensor,
+    log_totals: tl.tensor, overlaps: tl.tensor, upstream: tl.tensor, ranges: tl.tensor, range_slots: tl.tensor,
+    d_first: tl.tensor, d_second: tl.tensor, partial_sums: tl.tensor, partial_d_bias: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
     SCALE: tl.constexpr, BIASED: tl.constexpr,
@@ -131,6 +133,9 @@ def long_attention_backward(
     at_context, at_totals = row * WIDTH * HIDDEN + head * SIZE, (row * HEADS + head) * WIDTH
     row_key, bias = tl.load(row_keys + row), position_bias + head * 2 * WIDTH
     sums = partial_sums + block * 3 * HIDDEN + head * SIZE + tl.arange(0, SIZE)
+    d_keys_and_values, query_scale, key_scale = gradient_targets(
+        d_first, d_second, ranges, range_slots, QUERY_STRIDE == KEY_STRIDE
+    )
 
     # As keys. Scores are [keys, queries], so that the keys' and values' gradients need no transpose.
     own_key = load_head(second + at_values - HIDDEN, slots, KEY_STRIDE, WIDTH, SIZE)
@@ -154,11 +159,8 @@ def long_attention_backward(
         overlap = tl.load(overlaps + at_totals + queries, queries < WIDTH, 0.0)
         d_scores = weights * tl.dot(own_value, tl.trans(d_context)) - probabilities * overlap[None, :]
         d_key = tl.dot(d_scores.to(query.dtype), query, d_key)
-    d_keys_and_values = d_second
-    if QUERY_STRIDE == KEY_STRIDE:  # self-attention, whose projections are one tensor
-        d_keys_and_values = d_first
-    store_head(d_keys_and_values + at_values - HIDDEN, slots, d_key * SCALE, KEY_STRIDE, WIDTH, SIZE)
-    store_head(d_keys_and_values + at_values, slots, d_value, KEY_STRIDE, WIDTH, SIZE)
+    store_head(d_keys_and_values + at_values - HIDDEN, slots, d_key * (SCALE * key_scale), KEY_STRIDE, WIDTH, SIZE)
+    store_head(d_keys_and_values + at_values, slots, d_value * key_scale, KEY_STRIDE, WIDTH, SIZE)
     tl.store(sums + HIDDEN, 0.0)  # the keys' bias moves all of a query's scores alike
     tl.store(sums + 2 * HIDDEN, tl.sum(d_value, 0))
 
@@ -190,7 +192,7 @@ def long_attention_backward(
             lower, upper = _diagonal_sums(d_scores, BLOCK)
             _store_in_line(d_bias, diagonal, carried + lower, WIDTH)
             carried, diagonal = upper, diagonal + BLOCK
-    store_head(d_first + at_queries, slots, d_query * SCALE, QUERY_STRIDE, WIDTH, SIZE)
+    store_head(d_first + at_queries, slots, d_query * (SCALE * query_scale), QUERY_STRIDE, WIDTH, SIZE)
     tl.store(sums, tl.sum(d_query, 0) * SCALE)
     if BIASED:
         _store_in_line(d_bias, diagonal, carried, WIDTH)
@@ -215,6 +217,7 @@ def backward(
     labels: Sequence[Tensor],
     bias: Tensor | None,
     others: Sequence[Tensor],
+    fp8: Fp8Outputs | None,
 ) -> Launch:
     """As `attention.backward`, and also gives partial sums of the position bias's gradient.
 
@@ -225,8 +228,8 @@ def backward(
     return Launch(
         long_attention_backward,
         blocks * settings.heads,
-        (*_inputs(settings, projections, labels, bias), *others),
-        (*gradient_outputs(projections, blocks), d_bias),
+        (*_inputs(settings, projections, labels, bias), *others, *scale_inputs(fp8)),
+        (*gradient_outputs(projections, blocks, fp8), d_bias),
         _constants(settings, projections, bias) | BACKWARD_TILING,
     )
 

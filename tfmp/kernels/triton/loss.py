@@ -4,19 +4,22 @@ import triton
 import triton.language as tl
 
 from tfmp.kernels.interface import Tensor
-from tfmp.kernels.triton.launch import Launch, Shaped, like
+from tfmp.kernels.triton.fp8_scales import Fp8Outputs, scale_for, scale_inputs, shaped_for
+from tfmp.kernels.triton.launch import Launch, Shaped
 
 TILING = {"CHUNK": 8192, "num_warps": 16}
 
 
 @triton.jit
 def loss_and_gradient(
-    logits: tl.tensor, labels: tl.tensor, token_weights: tl.tensor, losses: tl.tensor, d_logits: tl.tensor,
+    logits: tl.tensor, labels: tl.tensor, token_weights: tl.tensor, ranges: tl.tensor, slot: tl.tensor,
+    losses: tl.tensor, d_logits: tl.tensor,
     VOCABULARY: tl.constexpr, PADDED: tl.constexpr, CHUNK: tl.constexpr, SMOOTHING: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token a program. Its second pass over the logits is served by the cache."""
     token = tl.program_id(0).to(tl.int64)
     row, label, weight = logits + token * PADDED, tl.load(labels + token), tl.load(token_weights + token)
+    scaled_weight = weight * scale_for(d_logits, ranges, slot)
     largest, total, logit_sum = -1e30, 0.0, 0.0
     for start in range(0, VOCABULARY, CHUNK):
         ids = start + tl.arange(0, CHUNK)
@@ -33,17 +36,22 @@ def loss_and_gradient(
         ids = start + tl.arange(0, CHUNK)
         x = tl.load(row + ids, ids < PADDED, 0.0, eviction_policy="evict_first").to(tl.float32)
         d_x = tl.exp(x - log_total) - SMOOTHING / VOCABULARY - tl.where(ids == label, 1 - SMOOTHING, 0.0)
-        d_x = tl.where(ids < VOCABULARY, d_x * weight, 0.0).to(d_logits.dtype.element_ty)
+        d_x = tl.where(ids < VOCABULARY, d_x * scaled_weight, 0.0).to(d_logits.dtype.element_ty)
         tl.store(d_logits + token * PADDED + ids, d_x, ids < PADDED)
 
 
 def forward_and_backward(
-    logits: Tensor, labels: Tensor, token_weights: Tensor, vocab_size: int, smoothing: float
+    logits: Tensor,
+    labels: Tensor,
+    token_weights: Tensor,
+    vocab_size: int,
+    smoothing: float,
+    fp8: Fp8Outputs | None = None,
 ) -> Launch:
-    """Gives each token's weighted loss, and the gradient of their sum."""
+    """Gives each token's weighted loss, and the gradient of their sum, which may be in fp8."""
     tokens, padded = logits.shape
     chunk = min(TILING["CHUNK"], triton.next_power_of_2(padded))
     constants = {"VOCABULARY": vocab_size, "PADDED": padded, "SMOOTHING": smoothing, "CHUNK": chunk}
     constants["num_warps"] = max(1, TILING["num_warps"] * chunk // TILING["CHUNK"])
-    outputs = (Shaped((tokens,), "float32"), like(logits))
-    return Launch(loss_and_gradient, tokens, (logits, labels, token_weights), outputs, constants)
+    outputs = (Shaped((tokens,), "float32"), shaped_for(logits, fp8))
+    return Launch(loss_and_gradient, tokens, (logits, labels, token_weights, *scale_inputs(fp8)), outputs, constants)

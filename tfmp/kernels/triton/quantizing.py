@@ -4,27 +4,21 @@ fp8 tensor cores need both operands contiguous along the summed dimension, so ea
 is for one matmul and transposed for another.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from tfmp.kernels.interface import GRADIENT, INPUT, WEIGHT, Tensor
 from tfmp.kernels.triton.activation import bits_for, grid_of, note_active, rectify, tile_of, where_active
+from tfmp.kernels.triton.fp8_scales import HEADROOM, LARGEST, dtype_of, scale_of
 from tfmp.kernels.triton.launch import Launch, Noise, Shaped, integers
 
 TILING = {"TILE": 64, "COLUMNS": 128, "num_warps": 4}
-HEADROOM = 2.0  # a tensor may outgrow its range this much in one step before values saturate
-_DTYPES = {INPUT: "float8_e4m3fn", WEIGHT: "float8_e4m3fn", GRADIENT: "float8_e5m2"}
-_LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+TRANSPOSE_TILING = {"TILE": 128, "COLUMNS": 128, "num_warps": 4}
+_HEADROOM = tl.constexpr(HEADROOM)
+_PAST_SATURATION = tl.constexpr(4.0)  # a saturated tensor's true size is lost, so it is taken to be this much larger
 _PARTNERS = {INPUT: WEIGHT, WEIGHT: GRADIENT, GRADIENT: INPUT}  # a layer's three matmuls
-
-
-@triton.jit
-def _scale_of(expected: tl.tensor, LARGEST: tl.constexpr) -> Any:
-    """A power of two, so that scaling rounds nothing, and its inverse."""
-    exponent = (LARGEST / expected).to(tl.int32, bitcast=True) & 0x7F800000
-    return exponent.to(tl.float32, bitcast=True), (0x7F000000 - exponent).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -33,7 +27,7 @@ def quantize_both_ways(
     was_active: tl.tensor, plain: tl.tensor, transposed: tl.tensor, unscale: tl.tensor,
     partial_largest: tl.tensor, partial_sums: tl.tensor, is_active: tl.tensor,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, COLUMNS: tl.constexpr,
-    LARGEST: tl.constexpr, PARTNER_LARGEST: tl.constexpr, RECTIFY: tl.constexpr, GATE: tl.constexpr, SUM: tl.constexpr,
+    LIMIT: tl.constexpr, PARTNER_LIMIT: tl.constexpr, RECTIFY: tl.constexpr, GATE: tl.constexpr, SUM: tl.constexpr,
     THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     band, tokens, columns, at, inside = tile_of(TOKENS, SIZE, TILE, COLUMNS)
@@ -49,12 +43,37 @@ def quantize_both_ways(
         tl.store(partial_sums + band * SIZE + columns, tl.sum(x, 0)[None, :], columns < SIZE)
     tl.store(partial_largest + tl.program_id(0), tl.max(tl.max(tl.abs(x), 1)))
 
-    scale, inverse = _scale_of(expected, LARGEST)
+    scale, inverse = scale_of(expected, LIMIT)
     if tl.program_id(0) == 0:
-        tl.store(unscale, inverse * _scale_of(tl.load(ranges + tl.load(slots + 1)), PARTNER_LARGEST)[1])
+        tl.store(unscale, inverse * scale_of(tl.load(ranges + tl.load(slots + 1)), PARTNER_LIMIT)[1])
     narrow = (x * scale).to(plain.dtype.element_ty)  # which saturates
     tl.store(plain + at, narrow, inside)
     tl.store(transposed + columns.to(tl.int64) * TOKENS + tokens, narrow, inside)
+
+
+@triton.jit
+def transpose_fp8(
+    plain: tl.tensor, ranges: tl.tensor, slots: tl.tensor, transposed: tl.tensor, unscale: tl.tensor,
+    partial_largest: tl.tensor, partial_sums: tl.tensor,
+    TOKENS: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, COLUMNS: tl.constexpr, LIMIT: tl.constexpr,
+    PARTNER_LIMIT: tl.constexpr, SUM: tl.constexpr,
+) -> None:  # fmt: skip
+    """The rest of `quantize_both_ways`, for a tensor that its own kernel wrote in fp8.
+
+    The norm and the loss hold one token a program, and could write the other layout only a byte at a time.
+    """
+    band, tokens, columns, at, inside = tile_of(TOKENS, SIZE, TILE, COLUMNS)
+    narrow = tl.load(plain + at, inside, 0.0)
+    _, inverse = scale_of(tl.load(ranges + tl.load(slots)), LIMIT)
+    tl.store(transposed + columns.to(tl.int64) * TOKENS + tokens, narrow, inside)
+    x = narrow.to(tl.float16)
+    if SUM:
+        tl.store(partial_sums + band * SIZE + columns, tl.sum(x.to(tl.float32), 0)[None, :] * inverse, columns < SIZE)
+    largest = tl.max(tl.max(tl.abs(x), 1)).to(tl.float32)
+    largest = tl.where(largest < LIMIT * _HEADROOM, largest, largest * _PAST_SATURATION)
+    tl.store(partial_largest + tl.program_id(0), largest * inverse)
+    if tl.program_id(0) == 0:
+        tl.store(unscale, inverse * scale_of(tl.load(ranges + tl.load(slots + 1)), PARTNER_LIMIT)[1])
 
 
 class Quantized(NamedTuple):
@@ -63,7 +82,7 @@ class Quantized(NamedTuple):
     unscale: Tensor  # for this tensor's product with its partner: worked out here, it needs no kernel of its own
     partial_largest: Tensor
     partial_sums: Tensor
-    is_active: Tensor  # a bit for each element
+    is_active: Tensor = None  # a bit for each element
 
 
 class Relu(NamedTuple):
@@ -80,31 +99,33 @@ def quantize(x: Tensor, role: int, ranges: Tensor, slot: int, sums: bool = False
 
     `ranges[slot + role]` is the largest magnitude expected in x.
     """
-    dtype, partner = _DTYPES[role], _PARTNERS[role]
     tokens, size = x.shape
-    bands, across = grid_of(tokens, size, TILING)
+    rest = _launch_without_cast(x, role, ranges, slot, sums, TILING)
     noise, row_keys, bias, was_active = relu or Relu(Noise(), ranges)
     # An input that the kernel will not read still needs some buffer.
     others = [ranges if other is None else other for other in (bias, row_keys, integers(noise.site), was_active)]
+    bits = bits_for(1, 1) if bias is None else bits_for(tokens, size)
+    outputs = (Shaped((tokens, size), dtype_of(role)), *rest.outputs, bits)
+    constants = rest.constants | noise.constants() | {"RECTIFY": bias is not None, "GATE": was_active is not None}
+    constants["WIDTH"] = tokens // row_keys.shape[0] if relu else 1
+    return Launch(quantize_both_ways, rest.programs, (*rest.inputs, *others), outputs, constants)
+
+
+def transpose(x: Tensor, role: int, ranges: Tensor, slot: int, sums: bool = False) -> Launch:
+    """As `quantize`, for an x that is scaled and in fp8 already. Gives the fields that follow `plain`."""
+    return _launch_without_cast(x, role, ranges, slot, sums, TRANSPOSE_TILING)
+
+
+def _launch_without_cast(x: Tensor, role: int, ranges: Tensor, slot: int, sums: bool, tiling: dict[str, int]) -> Launch:
+    (tokens, size), partner = x.shape, _PARTNERS[role]
+    bands, across = grid_of(tokens, size, tiling)
     outputs = (
-        Shaped((tokens, size), dtype),
-        Shaped((size, tokens), dtype),
+        Shaped((size, tokens), dtype_of(role)),
         Shaped((), "float32"),
         Shaped((bands * across,), "float32"),
         Shaped((bands, size) if sums else (1,), "float32"),
-        bits_for(1, 1) if bias is None else bits_for(tokens, size),
     )
-    constants = {
-        "TOKENS": tokens,
-        "WIDTH": tokens // row_keys.shape[0] if relu else 1,
-        "SIZE": size,
-        "LARGEST": _LARGEST[dtype] / HEADROOM,
-        "PARTNER_LARGEST": _LARGEST[_DTYPES[partner]] / HEADROOM,
-        "RECTIFY": bias is not None,
-        "GATE": was_active is not None,
-        "SUM": sums,
-        **TILING,
-        **noise.constants(),
-    }
-    inputs = (x, ranges, integers(slot + role, slot + partner), *others)
-    return Launch(quantize_both_ways, bands * across, inputs, outputs, constants)
+    limit, partner_limit = (LARGEST[dtype_of(each)] / HEADROOM for each in (role, partner))
+    constants = {"TOKENS": tokens, "SIZE": size, "LIMIT": limit, "PARTNER_LIMIT": partner_limit, "SUM": sums, **tiling}
+    inputs = (x, ranges, integers(slot + role, slot + partner))
+    return Launch(transpose_fp8, bands * across, inputs, outputs, constants)

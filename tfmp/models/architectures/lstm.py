@@ -16,6 +16,8 @@ USES_POSITIONS = False
 class Recurrent(Block):
     """With two directions each gets half of the hidden size, and one scan runs both."""
 
+    input_role = "gates"
+
     def __init__(self, name: str, policy: str, config: ModelConfig, directions: int) -> None:
         super().__init__(name, policy, config, config.hidden_size)
         size = config.hidden_size // directions

@@ -10,6 +10,8 @@ USES_POSITIONS = True
 
 
 class FeedForward(Block):
+    input_role = "inner"
+
     def __init__(self, name: str, policy: str, config: ModelConfig) -> None:
         super().__init__(name, policy, config, config.ffn_size)
         self.inner = self.new_dense("inner", config.hidden_size, config.ffn_size * (1 + config.gated_ffn))

@@ -27,7 +27,8 @@ def describe_step(step: TrainingStep, survey: Survey, mixed_reason: str) -> Iter
         setting = config.optimizer.loss_scale
         precision += f", {setting} loss scaling" if isinstance(setting, str) else f", static loss scale {setting:g}"
     if runtime.precision == "fp8":
-        precision += ", dense layers in e4m3 and e5m2; a first step measures their scales and is skipped"
+        layers = "dense and output layers" if config.train.fp8_output_layer else "dense layers"
+        precision += f", {layers} in e4m3 and e5m2; a first step measures their scales and is skipped"
     if mixed_reason:
         precision += f"; chosen because {mixed_reason}"
     yield f"Precision: {precision}"

@@ -15,7 +15,7 @@ from tfmp.data.rows import empty_rows
 from tfmp.data.stream import Batch, BatchShape, RowStream
 from tfmp.data.tokenizer import Vocabulary
 from tfmp.engines.base import WORKING_COPIES, CompilerOptions, Engine, Group, State, Tensor
-from tfmp.kernels.interface import Kernels, Ranges
+from tfmp.kernels.interface import OUTPUT_LAYER, Kernels, Ranges
 from tfmp.models.initial_weights import initial_weights
 from tfmp.models.model import build_model
 from tfmp.training.step.fp8_ranges import initial_ranges, next_ranges
@@ -40,7 +40,9 @@ class TrainingProgram:
         self.model = build_model(config.model, vocabulary, precision)
         self.frozen = frozen_weights(config.train, self.model.weight_shapes())
         self.scaler = choose_scaler(precision, config.optimizer.loss_scale)
-        self._fp8_layers = self.model.dense_layers() if precision == "fp8" else []
+        self._fp8_layers = []
+        if precision == "fp8":
+            self._fp8_layers = self.model.dense_layers() + [OUTPUT_LAYER] * config.train.fp8_output_layer
         # fp16's range is safe only under a loss scale: a sum that overflows skips the step, and lowers the scale.
         self.sum_dtype = "float32"
         if config.train.reduce_in_16_bits:
@@ -63,7 +65,7 @@ class TrainingProgram:
         stored = stored or {"weights": initial_weights(self.model.weight_shapes(), self.config.seed)}
         state = complete_state(stored, self.config.optimizer, self.scaler, self.frozen)
         if self._fp8_layers:
-            state["fp8"] = stored.get("fp8") or initial_ranges(len(self._fp8_layers))
+            state["fp8"] = initial_ranges(len(self._fp8_layers), stored.get("fp8"))
         elif self.model.compute_dtype != "float32":
             state[WORKING_COPIES] = initial_copies(state["weights"], self.model.compute_dtype)
         return state
@@ -85,7 +87,9 @@ class TrainingProgram:
 
     def loss(self, weights: Group, state: State, rows: Tensor, scalars: Tensor) -> Tensor:
         token_weight = scalars[_TOKEN_WEIGHT] * self.scaler.scale(state["scalars"])
-        kernels = self.kernels.in_fp8(Ranges(weights[_RANGES], self._fp8_layers)) if self._fp8_layers else self.kernels
+        kernels = self.kernels
+        if self._fp8_layers:
+            kernels = kernels.in_fp8(Ranges(weights[_RANGES], self._fp8_layers, self.model.norm_neighbours()))
         with self.model.using(with_values_of(state.get(WORKING_COPIES, {}), state["weights"] | weights)):
             train = self.config.train
             return self.model.loss_of(rows, token_weight, train.label_smoothing, kernels, train.recompute)
