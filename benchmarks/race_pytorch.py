@@ -1,34 +1,41 @@
 #!/usr/bin/env python3
-"""Races `tfmp train` against PyTorch on one card: the same model, dropout and slots a step.
+"""Races `tfmp train` against PyTorch on one card: the same model, dropout and tokens a step.
 
-PyTorch gets nn.Transformer, bf16 autocast, fused Adam, rows of 32 with no padding and so no padding masks,
+PyTorch gets nn.Transformer, flash attention, bf16 autocast, fused Adam, rows with no padding and so no padding masks,
 batches already on the GPU and no clipping. The peer to beat is `graphs`, which is torch.compile with CUDA graphs.
-tfmp's figure is from its own log, and counts real tokens only. Each contender runs in a process of its own, one
-after another.
+tfmp's figure is from its own log, and counts real tokens only. Each contender runs in a process of its own, and is
+timed while no other runs.
 """
 
 import argparse
 import json
 import math
+import os
+import re
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from tfmp.checkpoints.metrics_file import read_events
 from tfmp.config import Config, load_config
 
-ROW, WARM_UP_STEPS, WINDOWS = 32, 5, 3
+COMPILING_STEPS, WINDOWS = 5, 3
 PEER = "graphs"
 PYTORCH = {"eager": None, "compiled": "default", PEER: "reduce-overhead"}  # torch.compile's mode
+SHARING = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
-def time_pytorch(config: Config, tokens: int, steps: int, mode: str | None, device: str) -> dict[str, Any]:
+def time_pytorch(config: Config, tokens: int, row: int, steps: int, mode: str | None, device: str) -> dict[str, Any]:
     import torch
     from torch import nn
+    from torch.nn.attention import SDPBackend, sdpa_kernel
 
     settings, vocab_size = config.model, config.data.vocab_size
     size = settings.hidden_size
@@ -38,9 +45,9 @@ def time_pytorch(config: Config, tokens: int, steps: int, mode: str | None, devi
             super().__init__()
             self.embedding = nn.Embedding(vocab_size, size)
             nn.init.normal_(self.embedding.weight, std=size**-0.5)
-            angles = torch.arange(ROW)[:, None] * 10_000 ** -torch.linspace(0, 1, size // 2)
+            angles = torch.arange(row)[:, None] * 10_000 ** -torch.linspace(0, 1, size // 2)
             self.register_buffer("positions", torch.cat([angles.sin(), angles.cos()], dim=1))
-            self.register_buffer("causal", nn.Transformer.generate_square_subsequent_mask(ROW))
+            self.register_buffer("causal", nn.Transformer.generate_square_subsequent_mask(row))
             self.dropout = nn.Dropout(settings.dropout)
             layers = (settings.encoder_layers, settings.decoder_layers)
             self.transformer = nn.Transformer(
@@ -60,7 +67,7 @@ def time_pytorch(config: Config, tokens: int, steps: int, mode: str | None, devi
     model = Model().to(device)
     optimizer = torch.optim.Adam(model.parameters(), 1e-4, betas=(0.9, 0.98), fused=True)
     forward = torch.compile(model, mode=mode) if mode else model
-    batches = [[torch.randint(vocab_size, (tokens // ROW, ROW + n), device=device) for n in (0, 1)] for _ in range(8)]
+    batches = [[torch.randint(vocab_size, (tokens // row, row + n), device=device) for n in (0, 1)] for _ in range(8)]
 
     def run(count: int) -> float:
         began = time.perf_counter()
@@ -74,37 +81,93 @@ def time_pytorch(config: Config, tokens: int, steps: int, mode: str | None, devi
         loss.item()  # waits for all that was queued
         return 2 * tokens * count / (time.perf_counter() - began)
 
-    run(WARM_UP_STEPS)
-    rates = [run(steps) for _ in range(WINDOWS)]
+    # PyTorch picks between these two, which are both flash attention, and raises where neither fits.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION] + [SDPBackend.MATH] * (device == "cpu")):
+        run(COMPILING_STEPS)
+        print("Compiled and ran", file=sys.stderr, flush=True)
+        _, *rates = (run(steps) for _ in range(1 + WINDOWS))
     # Reserved, since what CUDA graphs hold does not count as allocated.
     return {"windows": rates, "peak_memory": torch.cuda.max_memory_reserved() if device == "cuda" else None}
 
 
-def time_tfmp(options: argparse.Namespace, tokens: int, name: str) -> dict[str, Any]:
-    """Its first window is warm-up."""
-    backend, _, precision = name.rpartition(":")
-    settings = [f"train.batch_tokens={tokens}", f"train.max_steps={(WINDOWS + 1) * options.steps}"]
-    settings += [f"train.log_every={options.steps}", "train.effective_batch_tokens=null", *options.set]
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "tfmp", "train", "--config", *options.config, "--model_dir", folder]
-        command += ["--backend", backend or "tensorflow", "--device", options.device, "--precision", precision]
-        command += ["--nobaseline", "--nocheck"]
-        subprocess.run([*command, *(f"--set={entry}" for entry in settings)], check=True)
-        logged = [event for event in read_events(Path(folder) / "metrics.jsonl") if event["event"] == "train"]
-    busy = [gpu["utilization"] for event in logged[1:] for gpu in event["gpus"] or () if gpu["utilization"] is not None]
-    rates = [event["tokens_per_s"] for event in logged[1:]]
-    return {
-        "windows": rates,
-        "peak_memory": logged[-1]["peak_memory"],
-        "busy": statistics.fmean(busy) if busy else None,
-    }
+class Contender:
+    """A process that is held still from the end of its first step until its turn. Its first window is warm-up."""
+
+    def __init__(self, options: argparse.Namespace, tokens: int, entry: str) -> None:
+        name, *own_settings = entry.split(",")
+        self._folder, self._last_step = tempfile.TemporaryDirectory(), (WINDOWS + 1) * options.steps
+        settings = [f"train.batch_tokens={tokens}", f"train.max_steps={self._last_step}", *options.set, *own_settings]
+        settings += [f"train.log_every={options.steps}", "train.effective_batch_tokens=null"]
+        settings += [f"model_dir={self._folder.name}"]
+        self._is_pytorch = name in PYTORCH
+        if self._is_pytorch:
+            command = [__file__, f"--pytorch_only={name}", f"--tokens={tokens}", f"--row={options.row}"]
+            command += [f"--steps={options.steps}"]
+        else:
+            backend, _, precision = name.rpartition(":")
+            command = ["-m", "tfmp", "train", "--backend", backend or "tensorflow", "--precision", precision]
+            command += ["--nobaseline", "--nocheck"]
+        command += ["--config", *options.config, "--device", options.device, *(f"--set={each}" for each in settings)]
+        self._process = subprocess.Popen(
+            [sys.executable, *command],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            env=os.environ | (SHARING if options.side_by_side else {}),
+        )
+
+    def compile(self) -> None:
+        self._relay_until("Compiled and ran")
+        self._process.send_signal(signal.SIGSTOP)
+
+    def timed_windows(self) -> list[dict[str, Any]]:
+        self._process.send_signal(signal.SIGCONT)
+        line = self._relay_until('^{"windows"' if self._is_pytorch else rf"step {self._last_step} \|")
+        self._process.kill()  # a last checkpoint is of no use
+        self._process.wait()
+        if self._is_pytorch:
+            result = json.loads(line)
+            return [result | {"tokens_per_s": rate, "gpus": None} for rate in result["windows"]]
+        events = read_events(Path(self._folder.name) / "metrics.jsonl")
+        return [event for event in events if event["event"] == "train"][1:]
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._folder.cleanup()
+
+    def _relay_until(self, pattern: str) -> str:
+        for line in self._process.stdout or ():
+            print(line, end="", file=sys.stderr)
+            if re.search(pattern, line):
+                return line
+        sys.exit(f"A contender ended early: {self._process.args!r}")
 
 
-def time_contender(options: argparse.Namespace, tokens: int, name: str) -> dict[str, Any]:
-    if name not in PYTORCH:
-        return time_tfmp(options, tokens, name)
-    command = [sys.executable, __file__, *sys.argv[1:], "--tokens", str(tokens), "--pytorch_only", name]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
+def describe(windows: list[dict[str, Any]], peer: list[dict[str, Any]] | None) -> str:
+    rates = [window["tokens_per_s"] for window in windows]
+    parts = [f"{statistics.median(rates):9,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f})"]
+    if peer:
+        parts.append(f"{statistics.median(rates) / statistics.median(w['tokens_per_s'] for w in peer):.2f}x the peer")
+    if busy := [gpu["utilization"] for w in windows for gpu in w["gpus"] or () if gpu["utilization"] is not None]:
+        parts.append(f"GPU {statistics.fmean(busy):.1%} busy")
+    if "padding" in windows[-1]:
+        parts.append(f"{statistics.fmean(window['padding'] for window in windows):.1%} padding")
+    if windows[-1]["peak_memory"]:
+        parts.append(f"{windows[-1]['peak_memory'] / 2**30:.1f} GiB")
+    return ", ".join(parts)
+
+
+def race(options: argparse.Namespace, tokens: int) -> None:
+    results = {}
+    for heat in [options.contenders] if options.side_by_side else [[entry] for entry in options.contenders]:
+        with ThreadPoolExecutor(len(heat)) as pool, ExitStack() as running:
+            contenders = {entry: running.enter_context(closing(Contender(options, tokens, entry))) for entry in heat}
+            list(pool.map(Contender.compile, contenders.values()))
+            for entry, contender in contenders.items():
+                results[entry] = contender.timed_windows()
+                label = f"{'PyTorch' if entry.split(',')[0] in PYTORCH else 'tfmp':8}{entry:9}"
+                print(f"{tokens:6} {label} {describe(results[entry], results.get(PEER))}", flush=True)
 
 
 def main() -> None:
@@ -118,28 +181,22 @@ def main() -> None:
         "--contenders",
         nargs="+",
         default=[PEER, "bf16", "jax:bf16"],
-        help=f"{', '.join(PYTORCH)}, or a precision for tfmp, with jax: before it for that engine",
+        help=f"{', '.join(PYTORCH)}, or a precision for tfmp, with jax: before it for that engine. "
+        "Settings for one alone follow after commas, as in bf16,data.max_length=512",
     )
+    parser.add_argument("--row", type=int, default=32, help="the length of PyTorch's sentences")
     parser.add_argument("--steps", type=int, default=80, help="in each of three timed windows")
+    parser.add_argument("--side_by_side", action="store_true", help="compile all at once, which needs memory for all")
     parser.add_argument("--device", choices=("gpu", "cpu"), default="gpu")
     parser.add_argument("--pytorch_only", choices=PYTORCH, help="time one, and print JSON")
     options = parser.parse_args()
     if options.pytorch_only:
         config, device = load_config(options.config, options.set), {"gpu": "cuda", "cpu": "cpu"}[options.device]
-        print(json.dumps(time_pytorch(config, options.tokens[0], options.steps, PYTORCH[options.pytorch_only], device)))
+        mode = PYTORCH[options.pytorch_only]
+        print(json.dumps(time_pytorch(config, options.tokens[0], options.row, options.steps, mode, device)), flush=True)
         return
     for tokens in options.tokens:
-        rates = {}
-        for name in options.contenders:
-            result = time_contender(options, tokens, name)
-            rates[name] = statistics.median(result["windows"])
-            line = f"{tokens:6} {'PyTorch' if name in PYTORCH else 'tfmp':8}{name:9}"
-            line += f"{rates[name]:9,.0f} tokens/s ({min(result['windows']):,.0f} to {max(result['windows']):,.0f})"
-            if PEER in rates:
-                line += f", {rates[name] / rates[PEER]:.2f}x the peer"
-            if result.get("busy"):
-                line += f", GPU {result['busy']:.1%} busy"
-            print(line + (f", {result['peak_memory'] / 2**30:.1f} GiB" if result["peak_memory"] else ""), flush=True)
+        race(options, tokens)
 
 
 if __name__ == "__main__":
