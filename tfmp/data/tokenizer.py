@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +26,7 @@ FILE_NAMES = {
     "token_table": TABLE_FILE,
 }
 SPACE_MARK = "\u2581"  # SentencePiece's sign for a space
+_WORTH_THREADS = 256
 _VOCABULARY_MULTIPLE = 64
 _BYTES = [f"<0x{value:02X}>" for value in range(256)]
 _CHANGED_BY_NFKC = "10\u2076 \ufb01\uff0c\u00a0"
@@ -122,7 +123,8 @@ class Tokenizer:
         if self._splitter is None:
             return [" ".join(self.tokens[index] for index in ids) for ids in sentences]
         if self.ids is None:
-            texts = iter(self._splitter.decode(written) if (written := [ids for ids in sentences if ids]) else ())
+            written = [ids for ids in sentences if ids]
+            texts = iter(self._splitter.decode(written, num_threads=_threads_for(written)) if written else ())
             return [next(texts) if ids else "" for ids in sentences]
         joined = [
             self._splitter.decode_pieces([self.tokens[index] for index in ids]) if ids else "" for ids in sentences
@@ -140,10 +142,10 @@ class Tokenizer:
         """Whether or not they have ids."""
         if self._splitter is None:
             return [[word for word in text.replace("\t", " ").split(" ") if word] for text in texts]
-        split = self._splitter.encode(texts, out_type=str)
+        split = self._splitter.encode(texts, out_type=str, num_threads=_threads_for(texts))
         for row, text in enumerate(texts):
             if self._tags and len(parts := self._tags.split(text)) > 1:
-                between = self._splitter.encode(parts[::2], out_type=str)
+                between = self._splitter.encode(parts[::2], out_type=str, num_threads=1)
                 split[row] = [
                     piece for pieces, tag in zip(between, [*parts[1::2], ""], strict=True) for piece in (*pieces, tag)
                 ][:-1]
@@ -152,7 +154,7 @@ class Tokenizer:
     def _split(self, texts: list[str]) -> list[list[int]]:
         if self.ids is None:
             assert self._splitter is not None
-            return self._splitter.encode(texts)
+            return self._splitter.encode(texts, num_threads=_threads_for(texts))
         return [[self.ids.get(piece, self.unknown_id) for piece in pieces] for pieces in self.pieces(texts)]
 
     def _with_space_marks(self, text: str) -> list[int]:
@@ -163,6 +165,11 @@ class Tokenizer:
             is_nul = index == self.byte_ids[0]
             ids += [self.byte_ids[value] for value in next(originals).encode()] if is_nul else [index]
         return ids
+
+
+def _threads_for(sentences: Sized) -> int:
+    """SentencePiece starts its threads anew for each call, which can take as long as hundreds of sentences do."""
+    return -1 if len(sentences) >= _WORTH_THREADS else 1
 
 
 def _table_of_words(content: bytes) -> TokenTable:
