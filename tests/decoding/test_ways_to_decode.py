@@ -159,3 +159,16 @@ def test_a_line_that_overflows_is_named_and_spoils_no_later_line_in_its_slot(run
     )
     with pytest.raises(InputError, match="line 3 is not finite"):  # which goes first, as the longest
         loaded.decoder.translate(loaded.weights, lines, settings)
+
+
+def test_the_form_of_the_search_for_a_gpu_finds_the_same(run, backend):
+    """With two slots, so that they are handed on."""
+    loaded = LoadedModel([open_trained(run)], Runtime(backend, xla=backend == "jax"), configure=False)
+    settings = loaded.search_settings({"batch_size": 2, "beam_size": 3})
+    usual = loaded.decoder.translate(loaded.weights, SOURCES, settings)
+    loaded = LoadedModel([open_trained(run)], loaded.engine.runtime, configure=False)
+    loaded.decoder.is_compiled_for_gpu = True
+    gathered = loaded.decoder.translate(loaded.weights, SOURCES, settings)
+    for ours, theirs in zip(gathered, usual, strict=True):
+        assert [each.text for each in ours] == [each.text for each in theirs]
+        assert [each.score for each in ours] == pytest.approx([each.score for each in theirs], abs=1e-4)

@@ -42,6 +42,11 @@ def test_a_pair_scores_the_same_packed_alone_and_decoded_with_a_cache(engine, va
     np.testing.assert_allclose(packed, alone, atol=2e-5)
     assert not by_token[4].any()
 
+    for gathers in (False, True):
+        assert_decodes_to(packed, model, weights, gathers)
+
+
+def assert_decodes_to(packed, model, weights, gathers):
     with model.using(weights):
         sizes = DecodeSizes(sentences=1, beams=2, width=7, room=8)
         source = model.read_sources(ops.convert_to_tensor(np.array([[*SOURCES[0], -1, -1]], np.int32)))
@@ -50,7 +55,7 @@ def test_a_pair_scores_the_same_packed_alone_and_decoded_with_a_cache(engine, va
             # The sentence changes its beam at every position, and the other beam holds something else.
             beam, ids = position % 2, np.roll([[last, 9]], position % 2)
             inputs = (ops.convert_to_tensor(x, "int32") for x in (ids, [position]))
-            log_probabilities, state = model.decode_step(*inputs, state, sizes)
+            log_probabilities, state = model.decode_step(*inputs, state, sizes, gathers)
             state = state._replace(hypotheses={key: ops.flip(x, axis=1) for key, x in state.hypotheses.items()})
             probabilities = np.exp(ops.convert_to_numpy(log_probabilities)[beam])
             assert np.log(probabilities[label]) == pytest.approx(packed[position], abs=2e-5)

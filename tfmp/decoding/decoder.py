@@ -56,6 +56,7 @@ class Decoder:
         self.shapes: set[tuple[Any, ...]] = set()
         self.first_run_seconds = 0.0  # in the first batch of each shape, which compiles it
         self.before_batch: Callable[[], None] = lambda: None
+        self.is_compiled_for_gpu = engine.runtime.xla and engine.runtime.device == "gpu"
         self._engine = engine
         self._models = models
         self._tokenizers = tokenizers
@@ -209,7 +210,8 @@ class Decoder:
     def _compile_search(self, search: Search) -> Any:
         def run(weights: list[Group], *arrays: Tensor) -> Found:
             slots, intake = shape_of(arrays[-1])
-            return search_all(Ensemble(self._models, weights), Requests(*arrays[:-1]), slots, intake, search)
+            predictor = Ensemble(self._models, weights, self.is_compiled_for_gpu)
+            return search_all(predictor, Requests(*arrays[:-1]), slots, intake, search)
 
         return self._engine.compile_for_any_size(run)
 

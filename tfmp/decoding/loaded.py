@@ -24,7 +24,7 @@ class LoadedModel:
     def __init__(self, members: Sequence[Trained], runtime: Runtime, configure: bool = True) -> None:
         """The first member's settings hold for all."""
         try:
-            self.engine = open_engine(replace(runtime, replicas=1, shares_card=True), configure)
+            self.engine = open_engine(replace(runtime, replicas=1, shares_card=True, keeps_programs=True), configure)
         except HardwareError as error:
             raise HardwareError(f"{error} {cuda_remedy(runtime.backend)} --device cpu needs none.") from error
         from tfmp.decoding.decoder import Decoder

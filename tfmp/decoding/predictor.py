@@ -26,8 +26,13 @@ class Predictor(Protocol):
 class Ensemble:
     """The mean of the models' probabilities. Of one model, it is that model."""
 
-    def __init__(self, models: Sequence[TranslationModel], weights: Sequence[Group]) -> None:
-        self._members = list(zip(models, weights, strict=True))
+    def __init__(self, models: Sequence[TranslationModel], weights: Sequence[Group], for_gpu: bool = False) -> None:
+        """`for_gpu` gives the same answers in the form that is quickest once XLA has compiled it for a GPU."""
+        self._members = [
+            (model, model.with_matrices_cast(own) if for_gpu else own)
+            for model, own in zip(models, weights, strict=True)
+        ]
+        self._gathers = for_gpu
 
     def start(self, sizes: DecodeSizes) -> States:
         return [model.start_decoding(sizes) for model, _ in self._members]
@@ -36,7 +41,9 @@ class Ensemble:
         return self._ask(lambda model, _: model.read_sources(source_ids))
 
     def next_token(self, ids: Tensor, positions: Tensor, states: States, sizes: DecodeSizes) -> tuple[Tensor, States]:
-        answers = self._ask(lambda model, number: model.decode_step(ids, positions, states[number], sizes))
+        answers = self._ask(
+            lambda model, number: model.decode_step(ids, positions, states[number], sizes, self._gathers)
+        )
         return _log_of_mean([answer[0] for answer in answers]), [answer[1] for answer in answers]
 
     def score(self, rows: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ class Runtime:
     xla_for_training: bool = False  # even without `xla`
     memory_limit: int | None = None  # the bytes that the allocator may take on each GPU, if not the framework's choice
     soft_placement: bool = False  # TensorFlow's default, which quietly moves to the CPU what a GPU cannot run
+    keeps_programs: bool = False  # on disk, once TensorFlow has compiled them; JAX always does on a GPU
 
     @property
     def trains_with_xla(self) -> bool:

@@ -23,7 +23,17 @@ class _Attention(Block):
         scoring = Scoring(self.settings.heads, self.settings.attention_scale, bias)
         return rows.run.kernels.attention(inputs, self.last.values(), scoring, visibility, dropout)
 
-    def attend_step(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+    def attend_by_sums(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+        """Keys and values are [sentences, heads, beams or 1, slots, width].
+
+        A GPU's matmuls waste most of a tile on a few queries. XLA fuses each sum with the gather that feeds it.
+        """
+        queries = ops.transpose(self.split_heads(to_float32(query) * self.settings.attention_scale), (0, 2, 1, 3))
+        weights = ops.softmax(ops.sum(queries[:, :, :, None] * to_float32(key), axis=-1) + bias)
+        context = ops.transpose(ops.sum(weights[..., None] * to_float32(value), axis=3), (0, 2, 1, 3))
+        return self.last(ops.cast(ops.reshape(context, shape_of(query)), query.dtype), biased=False)
+
+    def attend_by_matmuls(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
         """Keys and values are [sentences, heads, slots, width]. The beams are the queries, so neither is copied."""
         scores = ops.einsum("sqhd,shkd->shqk", self.split_heads(query * self.settings.attention_scale), key)
         weights = ops.cast(ops.softmax(to_float32(scores) + bias), query.dtype)
@@ -64,9 +74,12 @@ class SelfAttention(_Attention):
         heads, width, cache = self.settings.heads, self.settings.head_width, step.state.cache
         for name, new in zip(self.entry_names(), new_entries, strict=True):
             cache[name] = bridge.write_cache(cache[name], step.cache_rows, ops.reshape(new, (-1, width)))
+        if step.past_rows is not None:
+            key, value = (bridge.get_rows(cache[name], step.past_rows) for name in self.entry_names())
+            return self.attend_by_sums(query, key, value, step.cache_bias)
         shape = (step.sizes.sentences, heads, step.sizes.room * step.sizes.beams, width)
         key, value = (ops.reshape(cache[name], shape) for name in self.entry_names())
-        return self.attend_step(query, key, value, step.cache_bias)
+        return self.attend_by_matmuls(query, key, value, step.cache_bias)
 
 
 def cache_rows(positions: Tensor, sizes: DecodeSizes, heads: int) -> Tensor:
@@ -74,6 +87,13 @@ def cache_rows(positions: Tensor, sizes: DecodeSizes, heads: int) -> Tensor:
     sentences, beams, each_head = (ops.arange(count, dtype="int32") for count in (sizes.sentences, sizes.beams, heads))
     slots = (sentences[:, None] * heads + each_head) * sizes.room + positions[:, None]
     return ops.reshape(slots[:, None, :] * sizes.beams + beams[:, None], (-1,))
+
+
+def past_rows(ancestors: Tensor, sizes: DecodeSizes, heads: int) -> Tensor:
+    """Each beam's own entries in that cache. Positions yet to come all point at one, so they cost no bandwidth."""
+    places = ops.where(ancestors > 0, ops.arange(sizes.room, dtype="int32") * sizes.beams + ancestors - 1, 0)
+    firsts = ops.arange(sizes.sentences * heads, dtype="int32") * (sizes.room * sizes.beams)
+    return ops.reshape(firsts, (-1, heads, 1, 1)) + places[:, None]
 
 
 class CrossAttention(_Attention):
@@ -98,4 +118,6 @@ class CrossAttention(_Attention):
 
     def decode(self, x: Tensor, step: Step) -> Tensor:
         key, value = (step.state.source[name] for name in self.entry_names())
-        return self.attend_step(self.query(x), key, value, step.source_bias)
+        if step.past_rows is not None:
+            return self.attend_by_sums(self.query(x), key[:, :, None], value[:, :, None], step.source_bias)
+        return self.attend_by_matmuls(self.query(x), key, value, step.source_bias)

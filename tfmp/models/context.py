@@ -36,9 +36,7 @@ class DecodeState(NamedTuple):
     """What a decoder keeps between positions. Blocks keep their entries under their own names."""
 
     source: dict[str, Tensor]  # a row for each sentence, set when it starts
-    cache: dict[
-        str, Tensor
-    ]  # for each sentence, a slot for each position and beam, which is written once and never moved
+    cache: dict[str, Tensor]  # a slot for each sentence, position and beam, which is written once and never moved
     hypotheses: dict[str, Tensor]  # [sentences, beams, ...], zero at the start, and reordered by the search
 
 
@@ -59,4 +57,5 @@ class Step:
     state: DecodeState
     source_bias: Tensor  # on the scores over the source; it hides the padding
     cache_rows: Tensor  # where this position's entries go
-    cache_bias: Tensor  # on the scores [sentences, heads, beams, room * beams]; it hides all but a beam's own past
+    cache_bias: Tensor  # on the scores over the cache, or over `past_rows`; it hides all but a beam's own past
+    past_rows: Tensor | None = None  # [sentences, heads, beams, room], where attention gathers each beam's own past

@@ -15,7 +15,7 @@ from tfmp.kernels.interface import Kernels, Neighbours, OutputWeights, Tensor
 from tfmp.kernels.reference.dropout import drop
 from tfmp.kernels.reference.loss import log_probabilities
 from tfmp.kernels.tensors import MASKED, shape_of, to_float32
-from tfmp.models.attention import cache_rows
+from tfmp.models.attention import cache_rows, past_rows
 from tfmp.models.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
 from tfmp.models.layers import Embedding, is_dense_matrix
 from tfmp.models.positions import sinusoids
@@ -67,6 +67,11 @@ class TranslationModel(keras.Model):
     def using(self, weights: Mapping[str, Tensor]) -> keras.StatelessScope:
         """Within this scope the model computes with `weights`, as a pure function of them."""
         return keras.StatelessScope([(w, weights[w.name]) for w in self.weights], initialize_variables=False)
+
+    def with_matrices_cast(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """For a compiled loop, in which XLA would cast each matrix again at every turn."""
+        matrices = {f"{layer}.kernel" for layer in self.dense_layers()}
+        return {name: ops.cast(x, self.compute_dtype) if name in matrices else x for name, x in weights.items()}
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         return {weight.name: tuple(weight.shape) for weight in self.weights}
@@ -129,25 +134,31 @@ class TranslationModel(keras.Model):
         return entries
 
     def decode_step(
-        self, ids: Tensor, positions: Tensor, state: DecodeState, sizes: DecodeSizes
+        self, ids: Tensor, positions: Tensor, state: DecodeState, sizes: DecodeSizes, gathers: bool = False
     ) -> tuple[Tensor, DecodeState]:
-        """Log-probabilities [sentences * beams, padded vocabulary] of what follows `ids`, and the new state."""
-        state = DecodeState(*map(dict, state))
+        """Log-probabilities [sentences * beams, padded vocabulary] of what follows `ids`, and the new state.
+
+        With `gathers`, each beam reads only its own past. That is quicker only where the compiler makes no copy of it.
+        """
+        state, heads = DecodeState(*map(dict, state)), self.settings.heads
         offsets = ops.arange(sizes.room, dtype="int32")[None, :] - positions[:, None]
         beams = ops.arange(1, sizes.beams + 1, dtype="int32")
         ancestors = ops.where(ops.equal(offsets, 0)[:, None, :], beams[None, :, None], state.hypotheses[_ANCESTORS])
         state.hypotheses[_ANCESTORS] = ancestors
-        bias = ops.where(ops.equal(ancestors[:, None, :, :, None], beams), 0.0, MASKED)
+        by_position = ancestors[:, None, :, :, None]
+        bias = ops.where(by_position > 0 if gathers else ops.equal(by_position, beams), 0.0, MASKED)
         if self.decoder.position_bias is not None:
             bias += ops.transpose(self.decoder.position_bias.at(offsets), (0, 2, 1))[:, :, None, :, None]
-        bias = ops.reshape(bias, (*shape_of(bias)[:3], sizes.room * sizes.beams))
-        x = self._embed(self.target_embedding(ids), positions[:, None], sizes.room, INFERENCE, "target")
-        source_bias, rows = (
-            state.source[_SOURCE_BIAS][:, None, None, :],
-            cache_rows(positions, sizes, self.settings.heads),
+        step = Step(
+            sizes,
+            state,
+            source_bias=state.source[_SOURCE_BIAS][:, None, None, :],
+            cache_rows=cache_rows(positions, sizes, heads),
+            cache_bias=ops.reshape(bias, (*shape_of(bias)[:3], sizes.room * bias.shape[-1])),
+            past_rows=past_rows(ancestors, sizes, heads) if gathers else None,
         )
-        hidden = self.decoder.decode(x, Step(sizes, state, source_bias, rows, bias))
-        return log_probabilities(self._scaled(hidden), self.output_layer()), state
+        x = self._embed(self.target_embedding(ids), positions[:, None], sizes.room, INFERENCE, "target")
+        return log_probabilities(self._scaled(self.decoder.decode(x, step)), self.output_layer()), state
 
     def output_layer(self) -> OutputWeights:
         embedding = self.target_embedding if self.output_embedding is None else self.output_embedding

@@ -11,14 +11,17 @@ import tensorflow as tf
 
 from tfmp.engines.base import QUICK_TO_COMPILE, WORKING_COPIES, CompilerOptions, Engine, Program, State, Tensor, Trainer
 from tfmp.engines.facts import FrameworkFacts, Gpu, Inspection, KernelRun
+from tfmp.engines.opening import package_versions
 from tfmp.engines.runtime import Runtime
 from tfmp.engines.tensorflow.build import cuda_build
 from tfmp.engines.tensorflow.inspection import inspect_function
 from tfmp.engines.tensorflow.internals import trace_planes, uses_xla
+from tfmp.engines.tensorflow.program_cache import keep_programs
 from tfmp.engines.tensorflow.strategies import mirrored, multi_worker
 from tfmp.engines.tensorflow.trainer import TensorFlowTrainer
 from tfmp.engines.tensorflow.xla_options import compiling_with
 from tfmp.errors import HardwareError
+from tfmp.hardware.cards import survey_cards
 
 
 class _Compiled:
@@ -62,6 +65,9 @@ class TensorFlowEngine(Engine):
 
     def _configure(self) -> None:
         runtime = self.runtime
+        if runtime.keeps_programs and runtime.device == "gpu":
+            survey = survey_cards()
+            keep_programs([package_versions(), tf.__git_version__, survey.driver, [card.name for card in survey.cards]])
         self.set_tf32(runtime.tf32)
         tf.config.set_soft_device_placement(runtime.soft_placement)
         if runtime.shares_card:

@@ -31,6 +31,9 @@ class Bridge(Protocol):
     def while_loop(self, goes_on: Callable[[Any], Tensor], advance: Callable[[Any], Any], carried: Any) -> Any:
         """A loop on the device over one nest of tensors, which keep their shapes."""
 
+    def get_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """`x[rows]`, with no care for rows that are negative or out of range."""
+
     def set_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
         """`x` with `x[rows] = values`."""
 

@@ -34,6 +34,10 @@ def while_loop(goes_on: Callable[[Any], Tensor], advance: Callable[[Any], Any], 
     return jax.lax.while_loop(goes_on, advance, carried)
 
 
+def get_rows(x: Tensor, rows: Tensor) -> Tensor:
+    return jax.numpy.take(x, rows, axis=0, mode="clip")
+
+
 def set_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     return x.at[rows].set(values, mode="promise_in_bounds")
 

@@ -68,6 +68,10 @@ def while_loop(goes_on: Callable[[Any], Tensor], advance: Callable[[Any], Any], 
     return tf.while_loop(goes_on, body, [carried], parallel_iterations=1)[0]
 
 
+def get_rows(x: Tensor, rows: Tensor) -> Tensor:
+    return tf.gather(x, rows)
+
+
 def set_rows(x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     return tf.tensor_scatter_nd_update(x, rows[:, None], values)
 
