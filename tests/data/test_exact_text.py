@@ -1,6 +1,7 @@
 """What is encoded comes back as it was, or the user is told."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import example, given, settings
@@ -93,3 +94,12 @@ def test_a_vocabulary_with_counts_is_read_or_refused(cli, tmp_path, line):
         assert json.loads(outcome.out)["unknown_rate"] == 0
     else:
         assert (outcome.code, "words:1: " in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize(("count", "threads"), [(1, 1), (1000, -1)])
+def test_only_many_sentences_are_worth_starting_threads_for(tokenizer, monkeypatch, count, threads):
+    """The search decodes each hypothesis alone, and starting threads for each would take longer than the search."""
+    splitter = Mock(wraps=tokenizer._splitter)
+    monkeypatch.setattr(tokenizer, "_splitter", splitter)
+    assert tokenizer.decode_all(tokenizer.encode(["one"] * count)) == ["one"] * count
+    assert [call.kwargs["num_threads"] for call in splitter.method_calls] == [threads, threads]
