@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tfmp.decoding.translation import Translation
     from tfmp.errors import TfmpError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Benchmark": "tfmp.benchmarks.table",
