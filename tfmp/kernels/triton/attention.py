@@ -1,7 +1,8 @@
 """Attention over a short packed row as one kernel each way, with the mask and dropout inside.
 
 A program holds all of a head's keys, so there is no running softmax. It reads and writes the projections
-where the matmuls leave them, so nothing is transposed or concatenated.
+where the matmuls leave them, so nothing is transposed or concatenated. It does not skip the blocks that the
+mask hides: in rows this short, that saves the gradient at most 1% of a step on an H100.
 """
 
 from collections.abc import Sequence

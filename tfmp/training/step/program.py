@@ -52,6 +52,8 @@ class TrainingProgram:
         # XLA's own matmul kernels are slow to compile, and gain only on tensor cores with passes to absorb.
         if self.kernels.leans_on_xla_fusion:
             return {"xla_gpu_enable_triton_gemm": False} if self._precision == "fp32" else {}
+        # Left alone, as they gain under 1% on an H100: XLA's concurrent regions and programmatic dependent launch.
+        # CUDA graphs with concurrent kernels are worse: the host holds them up, and they take 60% more memory.
         options: CompilerOptions = {
             "xla_gpu_enable_triton_gemm": False,
             "xla_gpu_dot_merger_threshold_mb": 0,  # joining matmuls costs copies of their parts
