@@ -27,6 +27,7 @@ def test_large_buckets_hold_every_gradient_and_keep_the_loss_and_fp8_ranges_exac
     assert 1e-4 < relative_error(gradients, given) < 2**-8
 
 
+@pytest.mark.slow("tensorflow")
 def test_a_sum_in_16_bits_rounds_the_gradient_and_not_the_loss(make_engine, monkeypatch):
     monkeypatch.setattr(buckets, "_BUCKET_BYTES", 2**14)
     exact, halved = (first_gradient(make_step(make_engine(replicas=2), *more), some_rows()) for more in ((), (HALVED,)))

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.framework
 
 
 @pytest.mark.engine
+@pytest.mark.slow("jax")
 def test_every_kernel_compiles_once_and_the_whole_step_lowers(backend, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 

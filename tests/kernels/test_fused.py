@@ -231,6 +231,7 @@ def fp8_from_float32(monkeypatch):
     monkeypatch.setitem(PRECISIONS, "fp8", replace(PRECISIONS["fp8"], policy="float32"))
 
 
+@pytest.mark.slow("tensorflow")
 def test_fp8_measures_its_ranges_in_a_skipped_step_and_then_trains(make_engine, reference, fp8_from_float32):
     step = fused_step(make_engine(replicas=2), "fp8", "train.fp8_output_layer=true")
     assert not run_step(step, some_rows()).is_finite

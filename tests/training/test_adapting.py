@@ -22,6 +22,7 @@ GREEK = {"red dog.": "\u03bb\u03cd\u03ba\u03bf\u03c2", "big house.": "\u03c0\u03
 FROZEN = "train.freeze=[encoder, target_embedding, decoder.0.ffn.output]"
 
 
+@pytest.mark.slow("tensorflow")
 def test_frozen_weights_stay_and_cost_neither_moments_nor_matmuls(make_engine):
     engine, settings = (
         make_engine(replicas=2),
@@ -80,6 +81,7 @@ def test_t5_s_hand_written_gradients_follow_its_loss(engine):
         assert (up - down) / 0.02 == pytest.approx(size, rel=0.03), name
 
 
+@pytest.mark.slow("tensorflow")
 def test_a_parent_that_never_saw_greek_learns_it_and_shows_what_it_forgot(cli, tmp_path):
     parent, run = imported("marian", tmp_path / "parent", "--source_prefix", ">>deu<< "), tmp_path / "run"
     (tmp_path / "new.tsv").write_text("".join(f"{en}\t{el}\n" for en, el in GREEK.items()), encoding="utf-8")

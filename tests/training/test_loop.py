@@ -33,6 +33,7 @@ def test_the_model_learns_and_every_sink_gets_the_same_figures(trained_run):
     assert charted == pytest.approx([event["loss"] for event in logged])
 
 
+@pytest.mark.slow("jax")
 def test_two_replicas_evaluating_and_stopping_early(cli, tmp_path, monkeypatch):
     """One run shows several things, since each run compiles."""
     compiled, waits = [], []
@@ -73,6 +74,7 @@ def test_two_replicas_evaluating_and_stopping_early(cli, tmp_path, monkeypatch):
     assert trained[-1]["training_seconds"] < 1000
 
 
+@pytest.mark.slow("tensorflow")
 def test_a_starved_input_is_named_once_and_an_epoch_limit_ends_the_run(cli, tmp_path, monkeypatch):
     take, run_step = RowStream.take, session.Session.run_step
     compiled = []
@@ -97,6 +99,7 @@ def test_a_starved_input_is_named_once_and_an_epoch_limit_ends_the_run(cli, tmp_
 @pytest.mark.parametrize(
     ("precision", "remedy", "skips"), [("fp16", "--precision bf16", 31), ("bf16", "learning_rate", 0)]
 )
+@pytest.mark.slow("jax")
 def test_endless_overflow_exits_4_and_keeps_the_last_good_checkpoint(
     cli, tmp_path, monkeypatch, precision, remedy, skips
 ):

@@ -71,6 +71,7 @@ def test_muon_takes_over_with_a_warning_and_then_resumes_exactly(cli, first_seve
         assert np.array_equal(flat(ours[group]), flat(theirs[group])), group
 
 
+@pytest.mark.slow("tensorflow")
 def test_another_precision_and_replica_count_keep_the_optimizer(cli, first_seven, tmp_path):
     folder = shutil.copytree(first_seven, tmp_path / "run")
     before = RunDirectory(folder).newest_intact().state
@@ -113,6 +114,7 @@ def test_saves_for_a_best_score_neither_push_out_the_scheduled_ones_nor_are_aver
 
 
 @pytest.mark.parametrize("step", [5, 7])
+@pytest.mark.slow("jax")
 def test_a_signal_in_an_evaluation_saves_before_its_end_and_the_restart_evaluates(
     cli, first_seven, tmp_path, monkeypatch, step
 ):
