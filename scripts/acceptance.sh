@@ -17,6 +17,7 @@ tfmp train --config demo.yml --device cpu --model_dir "$scratch/demo" --with_eva
 python scripts/show_demo.py "$scratch/demo"
 tfmp report "$scratch/demo" --output "$scratch/report.html"
 python tests/acceptance/check_report.py "$scratch/report.html"
+python tests/acceptance/check_translation_memory.py "$scratch/demo"
 python benchmarks/time_input.py
 python tests/acceptance/check_kills.py
 python -m venv "$scratch/peer"
