@@ -1,7 +1,6 @@
 """Layers with fp8 matmuls: e4m3 for inputs and weights, e5m2 for gradients, a scale for each tensor.
 
-A scale comes from the range that its tensor had in earlier steps. What a step measures leaves as the
-"gradient" of `ranges`, in the form that `training.step.fp8_ranges` reads.
+A scale comes from the range that its tensor had in earlier steps. `fp8_measuring` says how a step measures those.
 """
 
 from collections.abc import Collection
@@ -11,12 +10,12 @@ from typing import Any
 from keras import ops
 
 from tfmp.kernels.bridges import bridge
+from tfmp.kernels.fp8_measuring import measurements_of, with_room_for_measurements
 from tfmp.kernels.fused import FusedKernels
 from tfmp.kernels.handover import Handover
 from tfmp.kernels.interface import (
     GRADIENT,
     INPUT,
-    NORM_POWER,
     OUTPUT_LAYER,
     RELU,
     WEIGHT,
@@ -42,7 +41,7 @@ class Fp8Kernels(FusedKernels):
 
     def __init__(self, launch: Launcher, operations: Collection[str], ranges: Ranges) -> None:
         super().__init__(launch, operations)
-        self.ranges = ranges
+        self.ranges, self._values = ranges, with_room_for_measurements(ranges.values)
         neighbours = ranges.neighbours.values() if "norm" in operations else ()
         self._after_norms, self._before_norms = {n.after for n in neighbours}, {n.before for n in neighbours}
 
@@ -52,11 +51,11 @@ class Fp8Kernels(FusedKernels):
 
     def _project(self, inputs: Projections) -> tuple[list[Tensor], Handover]:
         projections = [self._dense(x, layer, is_gradient_fp8=True, trains_bias=False) for x, layer in inputs]
-        return projections, Handover(self.ranges.values, self._slots(*(layer.name for _, layer in inputs)))
+        return projections, Handover(self._values, self._slots(*(layer.name for _, layer in inputs)))
 
     def _handover_at(self, norm: NormWeights) -> Handover:
         before, after = self.ranges.neighbours.get(norm.name, Neighbours(None, None))
-        return Handover(self.ranges.values, self._slots(before), self._slots(after))
+        return Handover(self._values, self._slots(before), self._slots(after))
 
     def _slots(self, *layers: str | None) -> tuple[int, ...]:
         return tuple(self.ranges.slot(layer) for layer in layers if layer is not None)
@@ -76,7 +75,7 @@ class Fp8Kernels(FusedKernels):
             d_bias = ops.sum(gradient.partial_sums, axis=0) if trains_bias else None
             return _in_rows(d_x, rows), d_kernel, d_bias, measured
 
-        return bridge.with_gradient(forward, backward)(x, layer.kernel, layer.bias, self.ranges.values)[0]
+        return bridge.with_gradient(forward, backward)(x, layer.kernel, layer.bias, self._values)[0]
 
     def feed_forward(
         self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, dropout: Dropout | None
@@ -104,7 +103,7 @@ class Fp8Kernels(FusedKernels):
             return _in_rows(d_x, rows), d_inner, d_bias, d_outer, inner_measured + outer_measured, None
 
         bias = bias_or_zeros(inner.bias, inner.kernel.shape[1])
-        inputs = (x, inner.kernel, bias, outer.kernel, self.ranges.values, row_keys)
+        inputs = (x, inner.kernel, bias, outer.kernel, self._values, row_keys)
         return bridge.with_gradient(forward, backward)(*inputs)[0]
 
     def loss(
@@ -128,13 +127,13 @@ class Fp8Kernels(FusedKernels):
             gradient = self._both_layouts(d_logits, GRADIENT, ranges, slot, True, is_biased)
             # Exact, or the label's one large term would swallow the other tokens' many small ones.
             d_hidden = _matmul(gradient.plain, weight.transposed, weight.unscale * upstream, dtype, exact=True)
-            d_table = _matmul(gradient.transposed, x.transposed, gradient.unscale * upstream, dtype, exact=True)
+            d_table = _matmul(gradient.transposed, x.transposed, gradient.unscale * upstream, "float32", exact=True)
             d_bias = ops.sum(gradient.partial_sums, axis=0) * upstream if is_biased else None
-            return d_hidden, to_float32(d_table), d_bias, _measured((x, weight, gradient), ranges, slot), None, None
+            return d_hidden, d_table, d_bias, measurements_of((x, weight, gradient), ranges, slot), None, None
 
         targets = ops.reshape(labels, (-1,)), ops.reshape(token_weights, (-1,))
         summed = bridge.with_gradient(forward, backward)
-        return summed(flatten_rows(hidden), output.table, output.bias, self.ranges.values, *targets)[0]
+        return summed(flatten_rows(hidden), output.table, output.bias, self._values, *targets)[0]
 
     def _both_layouts(
         self, x: Tensor, role: int, ranges: Tensor, slot: int, is_handed_over: bool, sums: bool = False
@@ -172,11 +171,4 @@ def _pull_back(saved: Any, upstream: Quantized, ranges: Tensor, slot: int, dtype
     x, weight = saved
     d_x = _matmul(upstream.plain, weight.plain, weight.unscale, dtype)
     d_kernel = _matmul(x.transposed, upstream.transposed, upstream.unscale, dtype, exact=True)
-    return d_x, to_float32(d_kernel), _measured((x, weight, upstream), ranges, slot)
-
-
-def _measured(tensors: tuple[Quantized, ...], ranges: Tensor, slot: int) -> Tensor:
-    parts = [tensor.partial_largest for tensor in tensors]
-    longest = max(part.shape[0] for part in parts)  # padded alike, they are reduced by one kernel
-    largest = ops.max(ops.stack([ops.pad(part, [(0, longest - part.shape[0])]) for part in parts]), axis=1)
-    return ops.pad((largest / ranges[slot : slot + 3]) ** NORM_POWER, [(slot, ranges.shape[0] - slot - 3)])
+    return d_x, to_float32(d_kernel), measurements_of((x, weight, upstream), ranges, slot)
