@@ -96,10 +96,11 @@ def test_a_vocabulary_with_counts_is_read_or_refused(cli, tmp_path, line):
         assert (outcome.code, "words:1: " in outcome.err) == (2, True)
 
 
-@pytest.mark.parametrize(("count", "threads"), [(1, 1), (1000, -1)])
-def test_only_many_sentences_are_worth_starting_threads_for(tokenizer, monkeypatch, count, threads):
+@pytest.mark.parametrize(("count", "threads", "decoded"), [(1, 1, int), (1000, -1, list)])
+def test_only_many_sentences_are_worth_starting_threads_for(tokenizer, monkeypatch, count, threads, decoded):
     """The search decodes each hypothesis alone, and starting threads for each would take longer than the search."""
     splitter = Mock(wraps=tokenizer._splitter)
     monkeypatch.setattr(tokenizer, "_splitter", splitter)
     assert tokenizer.decode_all(tokenizer.encode(["one"] * count)) == ["one"] * count
-    assert [call.kwargs["num_threads"] for call in splitter.method_calls] == [threads, threads]
+    assert splitter.encode.call_args.kwargs["num_threads"] == threads
+    assert type(splitter.decode.call_args.args[0][0]) is decoded  # a flat list of ids starts no thread

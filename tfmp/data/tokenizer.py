@@ -124,7 +124,9 @@ class Tokenizer:
             return [" ".join(self.tokens[index] for index in ids) for ids in sentences]
         if self.ids is None:
             written = [ids for ids in sentences if ids]
-            texts = iter(self._splitter.decode(written, num_threads=_threads_for(written)) if written else ())
+            # Given a list of sentences, SentencePiece starts at least one thread, which costs twenty sentences' time.
+            is_many = len(written) >= _WORTH_THREADS
+            texts = iter(self._splitter.decode(written) if is_many else map(self._splitter.decode, written))
             return [next(texts) if ids else "" for ids in sentences]
         joined = [
             self._splitter.decode_pieces([self.tokens[index] for index in ids]) if ids else "" for ids in sentences

@@ -23,16 +23,6 @@ class _Attention(Block):
         scoring = Scoring(self.settings.heads, self.settings.attention_scale, bias)
         return rows.run.kernels.attention(inputs, self.last.values(), scoring, visibility, dropout)
 
-    def attend_by_sums(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-        """Keys and values are [sentences, heads, beams or 1, slots, width].
-
-        A GPU's matmuls waste most of a tile on a few queries. XLA fuses each sum with the gather that feeds it.
-        """
-        queries = ops.transpose(self.split_heads(to_float32(query) * self.settings.attention_scale), (0, 2, 1, 3))
-        weights = ops.softmax(ops.sum(queries[:, :, :, None] * to_float32(key), axis=-1) + bias)
-        context = ops.transpose(ops.sum(weights[..., None] * to_float32(value), axis=3), (0, 2, 1, 3))
-        return self.last(ops.cast(ops.reshape(context, shape_of(query)), query.dtype), biased=False)
-
     def attend_by_matmuls(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
         """Keys and values are [sentences, heads, slots, width]. The beams are the queries, so neither is copied."""
         scores = ops.einsum("sqhd,shkd->shqk", self.split_heads(query * self.settings.attention_scale), key)
@@ -76,10 +66,20 @@ class SelfAttention(_Attention):
             cache[name] = bridge.write_cache(cache[name], step.cache_rows, ops.reshape(new, (-1, width)))
         if step.past_rows is not None:
             key, value = (bridge.get_rows(cache[name], step.past_rows) for name in self.entry_names())
-            return self.attend_by_sums(query, key, value, step.cache_bias)
+            return self._attend_by_sums(query, key, value, step.cache_bias)
         shape = (step.sizes.sentences, heads, step.sizes.room * step.sizes.beams, width)
         key, value = (ops.reshape(cache[name], shape) for name in self.entry_names())
         return self.attend_by_matmuls(query, key, value, step.cache_bias)
+
+    def _attend_by_sums(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
+        """Keys and values are [sentences, heads, beams, slots, width].
+
+        A GPU's matmuls waste most of a tile on one query. XLA fuses each sum with the gather that feeds it.
+        """
+        queries = ops.transpose(self.split_heads(to_float32(query) * self.settings.attention_scale), (0, 2, 1, 3))
+        weights = ops.softmax(ops.sum(queries[:, :, :, None] * to_float32(key), axis=-1) + bias)
+        context = ops.transpose(ops.sum(weights[..., None] * to_float32(value), axis=3), (0, 2, 1, 3))
+        return self.last(ops.cast(ops.reshape(context, shape_of(query)), query.dtype), biased=False)
 
 
 def cache_rows(positions: Tensor, sizes: DecodeSizes, heads: int) -> Tensor:
@@ -118,6 +118,4 @@ class CrossAttention(_Attention):
 
     def decode(self, x: Tensor, step: Step) -> Tensor:
         key, value = (step.state.source[name] for name in self.entry_names())
-        if step.past_rows is not None:
-            return self.attend_by_sums(self.query(x), key[:, :, None], value[:, :, None], step.source_bias)
         return self.attend_by_matmuls(self.query(x), key, value, step.source_bias)
