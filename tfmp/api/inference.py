@@ -26,6 +26,7 @@ from tfmp.data.token_cache import in_chunks
 from tfmp.decoding.loaded import LoadedModel, require_n_best
 from tfmp.decoding.translation import Translation
 from tfmp.engines.choosing import choose_inference_runtime
+from tfmp.engines.opening import load_framework
 from tfmp.engines.runtime import ENGINE_NAMES, Runtime
 from tfmp.hardware.cards import survey_cards
 from tfmp.logs import format_duration, log
@@ -54,6 +55,7 @@ class ModelChoice:
             f"Using {'the ensemble of ' * (len(members) > 1)}{' and '.join(each.description for each in members)}, "
             f"in {runtime.precision} with {ENGINE_NAMES[runtime.backend]} on the {runtime.device.upper()}"
         )
+        load_framework(runtime.backend)
         return LoadedModel(members, runtime)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
@@ -52,8 +52,7 @@ class Startup:
             if self._checks and runtime.precision == "fp16" and plan.stored and plan.manifest.progress.step == 0:
                 checking.require_fp16_range(workload, processes)
             baseline = self._start_baseline(workload) if wants_baseline else None
-            with suppress(Exception):  # a framework that does not load is explained where it is opened
-                load_framework(runtime.backend)
+            load_framework(runtime.backend)
             workload = replace(workload, kernels=_fused_on_every_worker(self._kernels.result(), team))
             tuning = Tuning(workload, processes, plan.run.path / "autotune.json") if team.is_chief else None
             step = self._step_beside_others(plan, tuning.likeliest) if tuning and team.size == 1 else None

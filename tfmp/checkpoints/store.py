@@ -79,9 +79,11 @@ def read_checkpoint(folder: Path, groups: Collection[str] | None = None) -> Chec
         if not path.is_file():
             raise DamagedCheckpointError(folder, f"{path.name} is missing")
         try:
-            if file_sha256(path) != manifest.files[group]:
-                raise DamagedCheckpointError(folder, f"{path.name} is truncated or altered")
-            return load_file(path)
+            with ThreadPoolExecutor(1) as loader:
+                arrays = loader.submit(load_file, path)  # which takes about as long as the sum
+                if file_sha256(path) != manifest.files[group]:
+                    raise DamagedCheckpointError(folder, f"{path.name} is truncated or altered")
+                return arrays.result()
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 

@@ -7,16 +7,22 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import metadata
 
 from tfmp.engines.base import Engine
+from tfmp.engines.importing import import_quickly
 from tfmp.engines.runtime import ENGINE_NAMES, Runtime
 from tfmp.environment import restoring_environment
 from tfmp.errors import HardwareError, InputError
 from tfmp.logs import log, stderr_diverted_to
 
 _MODULES = {"tensorflow": ["tensorflow"], "jax": ["jax", "jaxlib"]}  # NGC's TensorFlow image has jax alone
+# Where these are installed, Keras and TensorFlow spend seconds importing them, for features that tfmp does not use.
+_OPTIONAL_IMPORTS = {
+    "tensorflow": ["jax", "scipy", "matplotlib", "pandas", "sklearn"],
+    "jax": ["matplotlib", "sklearn"],
+}
 _PACKAGE_PREFIXES = ("keras", "tensorflow", "jax", "triton", "nvidia-cublas", "nvidia-cudnn", "nvidia-nccl")
 
 
@@ -83,9 +89,15 @@ def as_guest() -> Iterator[None]:
 
 
 def load_framework(backend: str) -> None:
-    """The slow part of `open_engine` that touches no device, for a caller with time on its hands."""
-    with nullcontext() if os.environ.get("TFMP_FRAMEWORK_LOGS") else _native_output_hidden():
-        importlib.import_module(f"tfmp.engines.{backend}.engine")
+    """The slow part of `open_engine` that touches no device, done faster. Not for a process with a user's code in it.
+
+    A framework that does not load is left for `open_engine` to explain.
+    """
+    if loaded_backend():
+        return
+    is_quiet = not os.environ.get("TFMP_FRAMEWORK_LOGS")
+    with suppress(Exception), _native_output_hidden() if is_quiet else nullcontext():
+        import_quickly(f"tfmp.engines.{backend}.engine", without=_OPTIONAL_IMPORTS[backend])
 
 
 @contextmanager

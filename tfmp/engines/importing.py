@@ -1,0 +1,21 @@
+"""Imports a large library in about half the time."""
+
+import gc
+import importlib
+import sys
+from collections.abc import Sequence
+
+
+def import_quickly(module: str, without: Sequence[str]) -> None:
+    """While it loads, the packages in `without` seem not to be installed, unless they are loaded already."""
+    hidden, was_collecting = [name for name in without if name not in sys.modules], gc.isenabled()
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail
+    gc.disable()  # it would look through the library's objects again and again, and they all stay
+    try:
+        importlib.import_module(module)
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+        gc.freeze()
+        if was_collecting:
+            gc.enable()
