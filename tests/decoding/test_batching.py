@@ -28,6 +28,11 @@ def test_three_shapes_serve_any_number_of_lines_of_up_to_128_tokens(count):
     assert len({(*(array.shape for array in batch.arrays), batch.slots) for batch in batches}) == 3
 
 
+def test_a_few_long_lines_get_a_narrow_batch():
+    long, short = Batcher(128, 4, 16_384, True).batches(jobs_of([40] * 10 + [12] * 990))
+    assert (long.slots, len(long.members), short.slots) == (32, 32, 128)
+
+
 def test_the_output_limit_neither_widens_the_sources_nor_lifts_the_memory_bound():
     batcher = Batcher(128, 4, 2048, True)
     (roomy,) = batcher.batches([Job([7] * 8, [], 0, 8192)])

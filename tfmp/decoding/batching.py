@@ -8,6 +8,7 @@ import numpy as np
 
 _NARROWEST = 32
 _FEW_SENTENCES = 4  # a shape of its own, so that one typed line does not pay for a full batch
+_NARROWING = 4  # and a narrower one, so that a few long sentences do not hold a full batch for all their steps
 _TURNS = 16  # sentences for each slot, so that few steps run while the last ones end
 
 
@@ -57,7 +58,10 @@ class Batcher:
         while waiting:
             size = self._padded(jobs[waiting[0]].size)
             slots = max(1, min(most_slots, slots_within(self.token_budget, size, self.beams)))
-            count = max(slots, sum(self._is_alike(jobs[index].size, size) for index in waiting[: slots * _TURNS]))
+            alike = sum(self._is_alike(jobs[index].size, size) for index in waiting[: slots * _TURNS])
+            if self.has_few_shapes and max(alike, _FEW_SENTENCES) <= slots // _NARROWING:
+                slots //= _NARROWING
+            count = max(slots, alike)
             members, waiting = waiting[:count], waiting[count:]
             chosen = [jobs[index] for index in members]
             rows, width = len(chosen), max(len(job.source_ids) for job in chosen)

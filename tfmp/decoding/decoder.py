@@ -17,13 +17,14 @@ from tfmp.decoding.predictor import Ensemble
 from tfmp.decoding.search import search_all
 from tfmp.decoding.shortlists import Sampling
 from tfmp.decoding.translation import Translation, not_finite
-from tfmp.engines.base import Engine, Group, Tensor
+from tfmp.engines.base import QUICK_TO_COMPILE, CompilerOptions, Engine, Group, Tensor
 from tfmp.errors import InputError
 from tfmp.kernels.tensors import shape_of
 from tfmp.logs import log
 from tfmp.models import TranslationModel
 
 _LONG_LINES_NAMED = 3
+_TUNED: CompilerOptions = QUICK_TO_COMPILE | {"xla_gpu_autotune_level": 4}
 
 
 @dataclass(frozen=True)
@@ -213,7 +214,9 @@ class Decoder:
             predictor = Ensemble(self._models, weights, self.is_compiled_for_gpu)
             return search_all(predictor, Requests(*arrays[:-1]), slots, intake, search)
 
-        return self._engine.compile_for_any_size(run)
+        # In true fp32, cuBLAS's first choice of kernel leaves much of a GPU idle on so few rows.
+        is_tuned = self._engine.runtime.precision == "fp32" and not self._engine.runtime.tf32
+        return self._engine.compile_for_any_size(run, _TUNED if is_tuned else QUICK_TO_COMPILE)
 
 
 def _key(settings: DecodingConfig, *place: int) -> int:

@@ -17,7 +17,7 @@ Group = dict[str, Tensor]
 State = dict[str, Group]  # all float32, but for this group, which follows from the others and is never stored:
 WORKING_COPIES = "working_copies"
 CompilerOptions = dict[str, bool | int]  # XLA's, on a GPU
-# Outside the training step, trying out kernels for each matmul takes far longer than it saves.
+# Outside the training step and the search, trying out kernels for each matmul takes far longer than it saves.
 QUICK_TO_COMPILE: CompilerOptions = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
@@ -126,16 +126,20 @@ class Engine(ABC):
         """Waits until a nest of tensors has been computed, without copying it."""
 
     @abstractmethod
-    def compile(self, function: Callable[..., Any], replica: int | None = 0) -> Callable[..., Any]:
+    def compile(
+        self, function: Callable[..., Any], replica: int | None = 0, options: CompilerOptions = QUICK_TO_COMPILE
+    ) -> Callable[..., Any]:
         """Compiled once for each shape of its arguments. With no replica, it is placed as it would be."""
 
     @property
     def compiles_each_shape(self) -> bool:
         return True
 
-    def compile_for_any_size(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def compile_for_any_size(
+        self, function: Callable[..., Any], options: CompilerOptions = QUICK_TO_COMPILE
+    ) -> Callable[..., Any]:
         """As `compile`. Unless `compiles_each_shape`, one program serves all sizes of the arguments after the first."""
-        return self.compile(function)
+        return self.compile(function, options=options)
 
     @abstractmethod
     def with_gradients(self, function: Callable[..., Tensor]) -> Callable[..., Any]:

@@ -123,11 +123,13 @@ class JaxEngine(Engine):
     def wait_for(self, tensors: Any) -> None:
         jax.block_until_ready(tensors)
 
-    def compile(self, function: Callable[..., Any], replica: int | None = 0) -> Callable[..., Any]:
+    def compile(
+        self, function: Callable[..., Any], replica: int | None = 0, options: CompilerOptions = QUICK_TO_COMPILE
+    ) -> Callable[..., Any]:
         if replica is None:
             return jax.jit(function)
         device = jax.sharding.SingleDeviceSharding(self.devices[replica])
-        return jax.jit(function, out_shardings=device, compiler_options=self._for_gpus(QUICK_TO_COMPILE))
+        return jax.jit(function, out_shardings=device, compiler_options=self._for_gpus(options))
 
     def with_gradients(self, function: Callable[..., Tensor]) -> Callable[..., Any]:
         def both(upstream: Tensor, *inputs: Tensor) -> Any:

@@ -127,7 +127,9 @@ class TensorFlowEngine(Engine):
     def wait_for(self, tensors: Any) -> None:
         tf.test.experimental.sync_devices()
 
-    def compile(self, function: Callable[..., Any], replica: int | None = 0) -> Callable[..., Any]:
+    def compile(
+        self, function: Callable[..., Any], replica: int | None = 0, options: CompilerOptions = QUICK_TO_COMPILE
+    ) -> Callable[..., Any]:
         if replica is None:
             inner = function if isinstance(function, tf.types.experimental.GenericFunction) else tf.function(function)
         else:
@@ -138,16 +140,18 @@ class TensorFlowEngine(Engine):
             with nullcontext() if replica is None else tf.device(self.devices[replica]):
                 return inner(*arguments)
 
-        options = QUICK_TO_COMPILE if replica is not None and self.runtime.device == "gpu" else {}
+        options = options if replica is not None and self.runtime.device == "gpu" else {}
         return _Compiled(tf.function(on_device, autograph=False), inner, options)
 
     @property
     def compiles_each_shape(self) -> bool:
         return self.runtime.xla
 
-    def compile_for_any_size(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def compile_for_any_size(
+        self, function: Callable[..., Any], options: CompilerOptions = QUICK_TO_COMPILE
+    ) -> Callable[..., Any]:
         if self.compiles_each_shape:
-            return self.compile(function)
+            return self.compile(function, options=options)
         traced: list[Any] = []
 
         def on_device(*arguments: Any) -> Any:
