@@ -1,5 +1,5 @@
 # Multi30k English-German in a third of multi30k.yml's steps. Fetch the corpus with scripts/fetch_multi30k.py.
-# A GPU finishes this step before the host can launch the next, so the wider model and the larger batch cost no time.
+# The host takes about as long to launch this step as an H100 takes to run it, so a smaller one would save no time.
 model_dir: runs/multi30k_quick
 data:
   source_language: en
