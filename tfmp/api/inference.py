@@ -86,6 +86,7 @@ def translate_file(
             )
             done, seconds = done + len(lines), seconds + time.perf_counter() - began
             write("".join(as_line(found) + "\n" for found in results))
+            del results  # or they would stay in memory while the next lines are translated
         prefixes.require_end()
     log.info(
         f"Translated {done:,} line(s) in {format_duration(seconds)}, of which the first batch of each of "
