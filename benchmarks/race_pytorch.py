@@ -96,9 +96,9 @@ class Contender:
     def __init__(self, options: argparse.Namespace, tokens: int, entry: str) -> None:
         name, *own_settings = entry.split(",")
         self._folder, self._last_step = tempfile.TemporaryDirectory(), (WINDOWS + 1) * options.steps
-        settings = [f"train.batch_tokens={tokens}", f"train.max_steps={self._last_step}", *options.set, *own_settings]
+        settings = [f"train.batch_tokens={tokens}", f"train.max_steps={self._last_step}"]
         settings += [f"train.log_every={options.steps}", "train.effective_batch_tokens=null"]
-        settings += [f"model_dir={self._folder.name}"]
+        settings += [f"model_dir={self._folder.name}", *options.set, *own_settings]
         self._is_pytorch = name in PYTORCH
         if self._is_pytorch:
             command = [__file__, f"--pytorch_only={name}", f"--tokens={tokens}", f"--row={options.row}"]

@@ -15,19 +15,20 @@ model:
   hidden_size: 256
   ffn_size: 512
   heads: 4
-  dropout: 0.4
+  dropout: 0.3
   attention_dropout: 0.1
   ffn_dropout: 0.1
 optimizer:
   learning_rate: 4e-3
   warmup_steps: 300
   decay: cosine
-  weight_decay: 0.5  # with the dropout, this keeps 100 passes over so small a corpus from overfitting
+  weight_decay: 0.3
 train:
-  batch_tokens: 16384
-  max_steps: 2700
-  log_every: 300
-  eval_every: 900
+  batch_tokens: 10240
+  rdrop_weight: 1  # so small a corpus overfits: a larger batch, a wider model and post-norm gained nothing on val
+  max_steps: 2600
+  log_every: 200
+  eval_every: 1300
 decoding:
   beam_size: 5
-  length_penalty: 1.5  # at 1, its translations of val are 4% shorter than the references
+  length_penalty: 1.5  # at 1, its translations of val are 3% shorter than the references

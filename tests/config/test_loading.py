@@ -99,6 +99,7 @@ def test_paths_start_at_the_file_or_else_the_working_directory(load, tmp_path):
         ("train: {batch_tokens: 64}", "holds no row"),
         ("train: {batch_tokens: auto}", "effective_batch_tokens"),
         ("train: {average_last: 9}", "keep_checkpoints"),
+        ("train: {rdrop_weight: 1}\nmodel: {dropout: 0, attention_dropout: 0, ffn_dropout: 0}", "model.dropout"),
         ("data: {source_vocabulary: a}", "other side"),
         ("data: {train: [{path: a.tsv, weight: 1}, {path: b.tsv}]}", "all or none"),
         ("data: {eval: {source: a}}", "exactly one"),

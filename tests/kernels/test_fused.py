@@ -251,11 +251,12 @@ def test_fp8_measures_its_ranges_in_a_skipped_step_and_then_trains(make_engine, 
         (("train.recompute=true",), ()),
         (("model.norm=post", "model.output_bias=true", "train.fp8_output_layer=true"), ()),
         ((*FLAN_T5, "model.head_size=16", "train.fp8_output_layer=true"), ()),
+        (("train.rdrop_weight=1", "train.fp8_output_layer=true"), ()),
         (LSTM, ()),
         ((), ("norm",)),
         ((), ("attention", "activation")),
     ],
-    ids=["recomputed", "post-norm", "flan-t5", "lstm", "norm alone", "without the norm"],
+    ids=["recomputed", "post-norm", "flan-t5", "r-drop", "lstm", "norm alone", "without the norm"],
 )
 def test_every_weight_s_gradient_has_its_true_scale_in_fp8(engine, fp8_from_float32, settings, operations):
     """A tensor that one kernel hands over in fp8, and the next does not expect, is off by a power of two."""

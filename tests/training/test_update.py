@@ -33,14 +33,17 @@ def test_agrees_with_keras_adamw():
         np.testing.assert_allclose(state["weights"][variable.name], variable.numpy(), atol=1e-6)
 
 
-def test_agrees_with_keras_muon():
+@pytest.mark.parametrize("factor", [1, 2.5])
+def test_agrees_with_keras_muon(factor):
     generator = np.random.default_rng(0)
     shapes = {"a.kernel": (4, 6), "b.kernel": (4, 6), "tall.kernel": (7, 3), "embedding.table": (5, 4), "a.bias": (6,)}
     weights = {name: generator.standard_normal(shape, "f") for name, shape in shapes.items()}
-    settings = OptimizerConfig(name="muon", weight_decay=0.1, clip_norm=2.0, epsilon=1e-3)
+    settings = OptimizerConfig(name="muon", muon_rate_factor=factor, weight_decay=0.1, clip_norm=2.0, epsilon=1e-3)
     variables = [keras.Variable(value.copy(), name=name) for name, value in weights.items()]
     adam = {"adam_beta_2": settings.beta2, "adam_weight_decay": 0.1, "epsilon": 1e-3}
-    oracle = keras.optimizers.Muon(0.05, weight_decay=0.1, global_clipnorm=2.0, **adam)
+    adam["adam_lr_ratio"] = 1 / factor  # Keras's rate is that of the matrices, and also scales their weight decay
+    adam["adam_weight_decay"] /= factor
+    oracle = keras.optimizers.Muon(0.05 * factor, weight_decay=0.1 / factor, global_clipnorm=2.0, **adam)
     oracle.exclude_from_weight_decay(var_names=["bias"])
     state = tensors(complete_state({"weights": weights}, settings, StaticScale(8.0)))
     assert set(state["adam_mean"]) == {"embedding.table", "a.bias"}

@@ -25,6 +25,7 @@ def step_fingerprint(workload: Workload, survey: Survey) -> str:
             "model": config.model.model_dump(),
             "update": [optimizer.name, *map(bool, (optimizer.ema_decay, optimizer.clip_norm, optimizer.weight_decay))],
             "loss": [config.train.label_smoothing, workload.kernels.fused, config.train.recompute],
+            "rdrop": bool(config.train.rdrop_weight),
             "fp8": config.train.fp8_output_layer and runtime.precision == "fp8",
             "frozen": config.train.freeze,
             "sum": config.train.reduce_in_16_bits,

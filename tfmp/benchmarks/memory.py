@@ -82,4 +82,6 @@ def _bytes_a_token(workload: Workload) -> int:
     logits = 2 * workload.vocabulary.target_size
     if item == _FLOAT32:  # XLA then keeps what the norms and the loss work out, where in 16 bits it does that again
         saved, logits = saved + hidden * len(blocks), logits * 3 // 2
+    if config.train.rdrop_weight:  # two passes, each with its probabilities and their gradient
+        return 2 * (item * (saved + logits) + (_FLOAT32 + item) * workload.vocabulary.target_size)
     return item * (saved + logits)

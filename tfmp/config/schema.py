@@ -259,6 +259,7 @@ class OptimizerConfig(Section):
         "adamw", "`muon` updates the dense layers' matrices with Muon, and all other weights with AdamW."
     )
     learning_rate: Positive = _key(7e-4, "The learning rate at its peak, which comes at the end of warm-up.")
+    muon_rate_factor: Positive = _key(2.5, "With `muon`, the matrices' steps are this many times as long as AdamW's.")
     warmup_steps: CountOrZero = _key(4000, "The rate rises in a straight line for this many steps.")
     decay: Literal["inverse_sqrt", "cosine", "constant"] = _key(
         "inverse_sqrt", "How the rate falls after warm-up. `cosine` reaches zero after `train.max_steps`."
@@ -295,6 +296,11 @@ class TrainConfig(Section):
     max_steps: Count = _key(100_000, "Stop after this many updates.")
     max_epochs: Count | None = _key(None, "Stop after this many passes over the data, if that comes first.")
     label_smoothing: Share = _key(0.1, "The probability spread evenly over the vocabulary.")
+    rdrop_weight: NotNegative = _key(
+        0.0,
+        "Run each batch twice with different dropout, and add this times the KL divergence between the two "
+        "predictions to the loss; 0 is off.",
+    )
     log_every: Count = _key(100, "Steps between log lines.")
     eval_every: Count = _key(5000, "Steps between evaluations, with `--with_eval`.")
     eval_metric: Literal["loss", "bleu", "chrf"] = _key(

@@ -15,6 +15,7 @@ from tfmp.kernels.interface import Kernels, Neighbours, OutputWeights, Tensor
 from tfmp.kernels.reference.dropout import drop
 from tfmp.kernels.reference.loss import log_probabilities
 from tfmp.kernels.tensors import MASKED, shape_of, to_float32
+from tfmp.models import rdrop
 from tfmp.models.attention import cache_rows, past_rows
 from tfmp.models.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
 from tfmp.models.layers import Embedding, is_dense_matrix
@@ -84,12 +85,23 @@ class TranslationModel(keras.Model):
         return self.encoder.norm_neighbours() | self.decoder.norm_neighbours()
 
     def loss_of(
-        self, rows: Tensor, token_weight: Tensor, smoothing: float, kernels: Kernels, recompute: bool
+        self,
+        rows: Tensor,
+        token_weight: Tensor,
+        smoothing: float,
+        kernels: Kernels,
+        recompute: bool,
+        rdrop_weight: float = 0,
     ) -> Tensor:
         """The training loss of packed rows, dropout on, with each real target token weighted alike."""
-        hidden = self._hidden(rows, Pass(kernels, rows[:, int(Plane.DROPOUT_KEY), 0], recompute))
+        dropout_keys = rows[:, int(Plane.DROPOUT_KEY), 0]
+        if rdrop_weight:
+            rows, dropout_keys = rdrop.both_passes(rows, dropout_keys)
+            token_weight = token_weight / 2
+        hidden, output = self._hidden(rows, Pass(kernels, dropout_keys, recompute)), self.output_layer()
         weights = to_float32(_plane(rows, Plane.TARGET_SEGMENTS) > 0) * token_weight
-        return kernels.loss(hidden, self.output_layer(), _plane(rows, Plane.TARGET_IDS), weights, smoothing)
+        loss = kernels.loss(hidden, output, _plane(rows, Plane.TARGET_IDS), weights, smoothing)
+        return loss + rdrop.disagreement(hidden, output, weights * rdrop_weight) if rdrop_weight else loss
 
     def score(self, rows: Tensor) -> Tensor:
         """Each target token's log-probability [rows, width], and 0 for padding."""

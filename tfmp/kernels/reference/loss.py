@@ -15,7 +15,7 @@ def logits_of(hidden: Tensor, output: OutputWeights) -> Tensor:
 
 
 def log_probabilities(hidden: Tensor, output: OutputWeights) -> Tensor:
-    return ops.log_softmax(_without_padding(to_float32(logits_of(hidden, output)), output, MASKED), axis=-1)
+    return ops.log_softmax(without_padding(to_float32(logits_of(hidden, output)), output, MASKED), axis=-1)
 
 
 def smoothed_loss(
@@ -28,7 +28,7 @@ def smoothed_loss(
 
     @ops.custom_gradient
     def summed(logits: Tensor) -> Any:
-        real = _without_padding(to_float32(logits), output, MASKED)
+        real = without_padding(to_float32(logits), output, MASKED)
         largest = ops.max(real, axis=-1, keepdims=True)
         log_total = largest + ops.log(ops.sum(ops.exp(real - largest), axis=-1, keepdims=True))
         of_labels = to_float32(ops.take_along_axis(logits, labels, axis=1))
@@ -36,7 +36,7 @@ def smoothed_loss(
 
         def gradient(upstream: Tensor) -> Tensor:
             wanted = ops.where(ops.equal(_ids(output), labels), 1 - smoothing + spread, spread)
-            d_logits = ops.exp(real - log_total) - _without_padding(wanted, output, 0.0)
+            d_logits = ops.exp(real - log_total) - without_padding(wanted, output, 0.0)
             return ops.cast(d_logits * (token_weights * upstream), logits.dtype)
 
         return ops.sum(losses * token_weights), gradient
@@ -51,7 +51,7 @@ def _logit_sums(hidden: Tensor, output: OutputWeights) -> Tensor:
     return sums if output.bias is None else sums + ops.sum(output.bias[: output.vocab_size])
 
 
-def _without_padding(x: Tensor, output: OutputWeights, filler: float) -> Tensor:
+def without_padding(x: Tensor, output: OutputWeights, filler: float) -> Tensor:
     if output.vocab_size == output.table.shape[0]:
         return x
     return ops.where(_ids(output) < output.vocab_size, x, filler)

@@ -41,6 +41,8 @@ def describe_step(step: TrainingStep, survey: Survey, mixed_reason: str) -> Iter
         f"{settings.hidden_size}, {sum(map(math.prod, model.weight_shapes().values())):,} weights, "
         f"{vocab_size:,} target tokens{padding}"
     )
+    if weight := config.train.rdrop_weight:
+        yield f"R-Drop:    weight {weight:g}; each batch runs twice, and tokens/s and MFU count it once"
     if frozen := step.program.frozen:
         count = sum(math.prod(shape) for name, shape in model.weight_shapes().items() if name in frozen)
         yield f"Frozen:    {count:,} of those weights, in {', '.join(config.train.freeze)}"

@@ -12,7 +12,7 @@ _ROUNDS = 5
 # Jordan's quintic, which raises small singular values fastest and leaves them between about 0.7 and 1.2.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
 _SMALLEST_NORM = 1e-7
-_ADAM_STEP_SIZE = 0.2  # the root mean square of AdamW's steps, matched so that one rate serves both (Liu et al., 2025)
+_ADAM_STEP_SIZE = 0.2  # the root mean square of AdamW's steps, which these are scaled to match (Liu et al., 2025)
 
 
 def next_momenta_and_steps(momenta: Group, gradients: Group, dtype: str) -> tuple[Group, Group]:

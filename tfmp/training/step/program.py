@@ -94,7 +94,9 @@ class TrainingProgram:
             kernels = kernels.in_fp8(Ranges(weights[_RANGES], self._fp8_layers, self.model.norm_neighbours()))
         with self.model.using(with_values_of(state.get(WORKING_COPIES, {}), state["weights"] | weights)):
             train = self.config.train
-            return self.model.loss_of(rows, token_weight, train.label_smoothing, kernels, train.recompute)
+            return self.model.loss_of(
+                rows, token_weight, train.label_smoothing, kernels, train.recompute, train.rdrop_weight
+            )
 
     def update(self, state: State, gradients: Group, loss: Tensor, scalars: Tensor) -> tuple[State, Tensor]:
         gradients, fp8 = dict(gradients), {}

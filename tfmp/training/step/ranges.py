@@ -25,7 +25,8 @@ def ranges_on_rows(
     """With the reference kernels. Dropout stays on, since its masks are the same in every precision."""
 
     def loss_of(batch: list[Tensor]) -> Tensor:
-        return model.loss_of(batch[0], batch[1], config.train.label_smoothing, ReferenceKernels(), recompute=False)
+        smoothing, rdrop_weight = config.train.label_smoothing, config.train.rdrop_weight
+        return model.loss_of(batch[0], batch[1], smoothing, ReferenceKernels(), False, rdrop_weight)
 
     values = [weights[weight.name] for weight in model.trainable_weights]
     return measure_ranges(engine, model, values, loss_of, [rows, np.float32(token_weight)], loss_scale)

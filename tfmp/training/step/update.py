@@ -87,7 +87,7 @@ def update(
                 new[group][name] = state[group][name]
             continue
         if name in momenta:
-            step, values = muon_steps[name] * rate, {_MUON_MOMENTUM: momenta[name]}
+            step, values = muon_steps[name] * (rate * optimizer.muon_rate_factor), {_MUON_MOMENTUM: momenta[name]}
         else:
             gradient, mean, square = clipped[name], state["adam_mean"][name], state["adam_square"][name]
             mean = mean + (gradient - mean) * (1 - optimizer.beta1)
