@@ -21,7 +21,9 @@ def whole(engine):
     return first_gradient(make_step(engine, CLIPPED), some_rows())
 
 
-@pytest.mark.parametrize(("replicas", "micro_batches", "xla"), [(1, 4, False), (2, 1, False), (2, 2, True)], ids=str)
+@pytest.mark.parametrize(
+    ("replicas", "micro_batches", "xla"), [(1, 4, False), (2, 1, False), (2, 2, False), (2, 2, True)], ids=str
+)
 def test_any_split_gives_the_same_loss_and_clipped_update(make_engine, whole, replicas, micro_batches, xla):
     """The parts hold 16, 15, 3 and no tokens, and dropout is on."""
     step = make_step(make_engine(replicas=replicas, xla=xla), CLIPPED)

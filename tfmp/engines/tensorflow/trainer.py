@@ -54,7 +54,7 @@ class TensorFlowTrainer(Trainer):
     def _gradients(self, state: State, row_bits: Tensor, scalars: Tensor) -> tuple[Tensor, Group]:
         micro_batches, weights = tf.bitcast(row_bits, tf.int32), self._program.differentiated(state)
 
-        def differentiate(rows: Tensor) -> tuple[Tensor, Group]:
+        def differentiate(weights: Group, rows: Tensor) -> tuple[Tensor, Group]:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(weights)
                 loss = self._program.loss(weights, state, rows, scalars)
@@ -62,11 +62,13 @@ class TensorFlowTrainer(Trainer):
             return loss, tf.nest.map_structure(tf.convert_to_tensor, tape.gradient(loss, weights))
 
         def accumulate(index: Tensor, total: Any) -> tuple[Tensor, Any]:
-            return index + 1, tf.nest.map_structure(tf.add, total, differentiate(micro_batches[index]))
+            # A gather's gradient is placed with its table by name, and all replicas' loops name an outer tensor alike.
+            own = tf.nest.map_structure(tf.identity, weights)
+            return index + 1, tf.nest.map_structure(tf.add, total, differentiate(own, micro_batches[index]))
 
         count = micro_batches.shape[0]
         if count == 1:
-            return differentiate(micro_batches[0])
+            return differentiate(weights, micro_batches[0])
         nothing = (tf.zeros(()), tf.nest.map_structure(tf.zeros_like, weights))
         # With one condition XLA knows the number of rounds. With two, the host would wait to be told after each.
         return tf.while_loop(
