@@ -57,6 +57,7 @@ def main() -> None:
     parser.add_argument("--reference", type=Path, help="to give each contender's BLEU too")
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--beam_size", type=int, default=4)
+    parser.add_argument("--early_stop", action="store_true", help="end tfmp's search as soon as CTranslate2's ends")
     parser.add_argument("--backend", choices=("tensorflow", "jax"), default="tensorflow")
     parser.add_argument("--device", choices=("gpu", "cpu"), default="cpu")
     parser.add_argument("--passes", type=int, default=3, help="timed, after one that compiles")
@@ -66,7 +67,8 @@ def main() -> None:
         options.model_dir, backend=options.backend, device=options.device, precision=options.precision
     )
     references = list(read_lines(options.reference)) if options.reference else None
-    contenders = {f"tfmp, {options.backend}": lambda: translator.translate(lines, beam_size=options.beam_size)}
+    search = {"beam_size": options.beam_size, "early_stop": options.early_stop, "length_penalty": 1.0}  # as the peer's
+    contenders = {f"tfmp, {options.backend}": lambda: translator.translate(lines, **search)}
     for quantization in ("float32", "int8") if options.device == "cpu" else ():
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "tfmp", "export", "--model_dir", options.model_dir, "--output_dir", folder]

@@ -1,5 +1,5 @@
 # Multi30k English-German in a third of multi30k.yml's steps. Fetch the corpus with scripts/fetch_multi30k.py.
-# The host takes about as long to launch this step as an H100 takes to run it, so a smaller one would save no time.
+# A much smaller step would save little time on an H100, because the host could not launch it any faster.
 model_dir: runs/multi30k_quick
 data:
   source_language: en
@@ -25,7 +25,7 @@ optimizer:
   weight_decay: 0.3
 train:
   batch_tokens: 10240
-  rdrop_weight: 1  # so small a corpus overfits: a larger batch, a wider model and post-norm gained nothing on val
+  rdrop_weight: 1  # so small a corpus overfits, and this helps more than a larger batch or a wider model does
   max_steps: 2600
   log_every: 200
   eval_every: 1300

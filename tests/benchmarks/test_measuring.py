@@ -11,7 +11,10 @@ from tfmp.benchmarks.baseline import Baseline
 from tfmp.benchmarks.memory import predicted_peak
 from tfmp.benchmarks.precisions import compare, tuned_alike
 from tfmp.benchmarks.recommending import recommend
+from tfmp.benchmarks.workload import Workload
+from tfmp.config import load_config
 from tfmp.data.stream import BatchShape
+from tfmp.data.tokenizer import Vocabulary
 from tfmp.errors import HardwareError, OutOfMemoryError
 from tfmp.processes import side_by_side
 from tfmp.processes.side_by_side import SideBySide
@@ -140,6 +143,18 @@ def test_the_prediction_is_near_what_was_measured(tokens, update, precision, gib
     sizes = (f"train.batch_tokens={tokens}", f"train.effective_batch_tokens={update}")
     work = big_workload(*sizes, precision=precision, is_fused=precision != "fp32")
     assert predicted_peak(work) / GIB == pytest.approx(gib_on_an_h100, rel=0.1)
+
+
+def test_the_prediction_counts_both_passes_of_r_drop():
+    config = load_config(["multi30k_quick.yml"])
+    work = Workload.of(config, GPU.with_precision("bf16"), Vocabulary(8000, 8000, 1), None)
+    assert predicted_peak(replace(work, kernels=big_workload().kernels)) / GIB == pytest.approx(2.42, rel=0.1)
+
+
+@pytest.mark.parametrize(("rdrop_weight", "largest"), [(0, 4096), (1, 2048)])
+def test_a_cpu_is_not_probed_past_its_limit(rdrop_weight, largest):
+    work = replace(big_workload(f"train.rdrop_weight={rdrop_weight}"), runtime=replace(GPU, device="cpu"))
+    assert work.auto_sizes()[0].shape.batch_tokens == largest
 
 
 def test_a_benchmark_tunes_in_the_mixed_precision_and_says_so(child, capsys):

@@ -70,6 +70,12 @@ def test_a_run_whose_corpora_all_state_another_prefix_keeps_that_one_and_an_impo
     assert (config.model.dropout, config.model.attention_dropout) == (0.3, 0)
 
 
+def test_r_drop_is_refused_where_the_parent_leaves_no_dropout(tmp_path):
+    train = {"init_from": imported("marian", tmp_path / "parent"), "rdrop_weight": 1}
+    with pytest.raises(InputError, match=r"parent: `train\.rdrop_weight`"):
+        read_config({"train": train, "model": {"dropout": 0}})
+
+
 @pytest.mark.parametrize(
     ("data", "train", "named"),
     [

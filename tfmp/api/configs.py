@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tfmp.config import Config, load_config
+from tfmp.config.combinations import dropout_conflicts
 from tfmp.errors import InputError
 
 OneConfig = str | os.PathLike[str] | Mapping[str, Any]
@@ -25,4 +26,7 @@ def read_config(
         return config
     from tfmp.training.parent import with_inherited_settings
 
-    return with_inherited_settings(config)
+    config = with_inherited_settings(config)
+    for _, problem in dropout_conflicts(config):
+        raise InputError(f"With the settings of {config.train.init_from}: {problem}")
+    return config

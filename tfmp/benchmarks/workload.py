@@ -77,7 +77,8 @@ class Workload:
     def auto_sizes(self) -> list["Workload"]:
         """Those that `batch_tokens: auto` may take."""
         sizes, is_gpu = self.sizes(), self.runtime.device == "gpu"
-        return [size for size in sizes if is_gpu or size.shape.batch_tokens <= _LARGEST_ON_CPU] or sizes[-1:]
+        largest = _LARGEST_ON_CPU // 2 if self.config.train.rdrop_weight else _LARGEST_ON_CPU
+        return [size for size in sizes if is_gpu or size.shape.batch_tokens <= largest] or sizes[-1:]
 
     def with_smaller_micro_batches(self) -> "Workload | None":
         """The same rows an update, or up to one more a micro-batch where they do not divide well."""

@@ -40,6 +40,17 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
             ("data", "extend_vocabulary"),
             "`data.extend_vocabulary` extends the tokenizer of `train.init_from`. Set that too, or remove it.",
         )
+    yield from dropout_conflicts(config)
+    if config.optimizer.decay == "cosine" and config.optimizer.warmup_steps >= config.train.max_steps:
+        yield (
+            ("optimizer", "warmup_steps"),
+            f"cosine decay needs `optimizer.warmup_steps` ({config.optimizer.warmup_steps}) below "
+            f"`train.max_steps` ({config.train.max_steps}). Lower the first or raise the second.",
+        )
+
+
+def dropout_conflicts(config: Config) -> Iterator[Problem]:
+    """These can also arise once a fine-tuned run has inherited its parent's rates."""
     model = config.model
     has_dropout = model.dropout or model.attention_dropout or (model.type != "lstm" and model.ffn_dropout)
     if config.train.rdrop_weight and not has_dropout:
@@ -47,12 +58,6 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
             ("train", "rdrop_weight"),
             "`train.rdrop_weight` compares two passes with different dropout, and this model has none. "
             "Set `model.dropout`, or remove it.",
-        )
-    if config.optimizer.decay == "cosine" and config.optimizer.warmup_steps >= config.train.max_steps:
-        yield (
-            ("optimizer", "warmup_steps"),
-            f"cosine decay needs `optimizer.warmup_steps` ({config.optimizer.warmup_steps}) below "
-            f"`train.max_steps` ({config.train.max_steps}). Lower the first or raise the second.",
         )
 
 
