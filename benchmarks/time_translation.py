@@ -15,6 +15,7 @@ import sacrebleu
 import sentencepiece
 
 from tfmp.api.translator import Translator
+from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.data.readers.lines import read_lines
 
 
@@ -69,13 +70,16 @@ def main() -> None:
     references = list(read_lines(options.reference)) if options.reference else None
     search = {"beam_size": options.beam_size, "early_stop": options.early_stop, "length_penalty": 1.0}  # as the peer's
     contenders = {f"tfmp, {options.backend}": lambda: translator.translate(lines, **search)}
+    # tfmp adds the run's source prefix itself, and CTranslate2 must be given it.
+    prefix = RunDirectory(Path(options.model_dir)).read_config().decoding.source_prefix or ""
+    prefixed = [prefix + line for line in lines]
     for quantization in ("float32", "int8") if options.device == "cpu" else ():
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-m", "tfmp", "export", "--model_dir", options.model_dir, "--output_dir", folder]
             subprocess.run(
                 [*command, "--format=ctranslate2", f"--quantization={quantization}"], check=True, capture_output=True
             )
-            contenders[f"CTranslate2, {quantization}"] = with_ctranslate2(Path(folder), lines, options.beam_size)
+            contenders[f"CTranslate2, {quantization}"] = with_ctranslate2(Path(folder), prefixed, options.beam_size)
     race(contenders, options.passes, references)
 
 
