@@ -40,6 +40,10 @@ if [[ -n $protobuf ]] && ((protobuf < 5)); then
   # Later releases accept protobuf 4 at install, and fail with it at import.
   echo 'tensorflow-metadata<=1.16.1' >>"$work/requirements"
 fi
+if [[ $(major_version numpy) == 1 ]]; then
+  # Keras 3.16 accepts NumPy 1 at install, and cannot save a model with it.
+  echo 'keras<3.16' >>"$work/requirements"
+fi
 pynvml=$(major_version pynvml)
 if [[ -n $pynvml ]] && ((pynvml < 12)); then
   echo "install.sh: removing the old pynvml package, which would hide nvidia-ml-py's module of that name." >&2

@@ -89,4 +89,20 @@ printf '%s\n' "We will buy forty-two books." "He can sell ninety-one cups." >sou
 tfmp translate --model_dir runs/demo --device cpu --input source.txt --output translated.txt
 test "$(wc -l <translated.txt)" -eq 2
 
+step "Import a T5, extend and fine-tune it with Muon and R-Drop, and export it"
+tfmp import_hf --model "$root/tests/fixtures/huggingface/t5" --output_dir runs/t5
+printf 'good day %s\tκαλή μέρα %s\n' {1..40} >greek.tsv
+cat >greek.yml <<'YAML'
+model_dir: runs/greek
+data: {train: {path: greek.tsv}, extend_vocabulary: true, max_length: 32}
+model: {dropout: 0.1}
+optimizer: {name: muon}
+train: {init_from: runs/t5, batch_tokens: 128, max_steps: 2, rdrop_weight: 1}
+YAML
+tfmp train --config finetune.yml greek.yml --device cpu
+tfmp export --model_dir runs/greek --format huggingface --output_dir exported
+grep -q 'λ\|u03bb' exported/tokenizer.json
+tfmp export --model_dir runs/greek --format keras --output_dir keras
+tfmp report runs/greek --output report.html
+
 step "Passed"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from tfmp.config import DataConfig
-from tfmp.data.piece_model import Piece, PieceModel
+from tfmp.data.piece_model import PieceModel, PieceType
 from tfmp.data.readers import read_pairs
 from tfmp.data.readers.doubts import collecting_doubts
 from tfmp.data.token_cache import in_chunks
@@ -58,9 +58,9 @@ def _with_pieces(content: bytes, characters: set[str], tags: Sequence[str]) -> b
     for tag in tags:
         if tag not in pieces:
             pieces[tag] = model.pieces.add(piece=tag, score=0.0)
-        pieces[tag].type = Piece.USER_DEFINED
+        pieces[tag].type = PieceType.USER_DEFINED
     for character in sorted(characters - pieces.keys()):
-        model.pieces.add(piece=character, score=lowest, type=Piece.NORMAL)
+        model.pieces.add(piece=character, score=lowest, type=PieceType.NORMAL)
     return bytes(model.SerializeToString())
 
 

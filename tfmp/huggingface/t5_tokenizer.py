@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from tfmp.data.piece_model import UNIGRAM, Piece, PieceModel
+from tfmp.data.piece_model import UNIGRAM, PieceModel, PieceType
 from tfmp.data.tokenizer import SHARED_MODEL, SPACE_MARK, Tokenizer, Tokenizers, load_piece_model
 from tfmp.errors import InputError
 from tfmp.huggingface.family import TheirTokenizer, token_table
@@ -78,7 +78,7 @@ def _piece_model(theirs: _TokenizerFile, signs: list[str], added: set[str], path
     model.trainer_spec.model_type, model.trainer_spec.unk_piece = UNIGRAM, signs[0]
     for piece, score in theirs.model.vocab:
         if piece not in added:
-            kind = Piece.UNKNOWN if piece == signs[0] else Piece.CONTROL if piece in signs else Piece.NORMAL
+            kind = PieceType.UNKNOWN if piece == signs[0] else PieceType.CONTROL if piece in signs else PieceType.NORMAL
             model.pieces.add(piece=piece, score=score, type=kind)
     try:
         model.normalizer_spec.precompiled_charsmap = base64.b64decode(
