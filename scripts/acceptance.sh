@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The slow checks that CI leaves out: about 90 minutes on 2 cores. The GPU's are in docs/performance.md.
+# The slow checks that CI leaves out: about 50 minutes on 2 cores. The GPU's are in docs/performance.md.
 # It needs Chromium, and downloads models from Hugging Face.
 # Usage: scripts/acceptance.sh [SOURCE_TEXT TARGET_TEXT]   (with real text, the large corpus is checked too)
 set -euo pipefail
