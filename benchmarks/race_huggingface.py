@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Races fine-tuning in tfmp against `Seq2SeqTrainer` on one card: the same model, text, dropout and tokens an update.
+"""Races fine-tuning in tfmp against `Seq2SeqTrainer` on one GPU: the same model, text, dropout and tokens an update.
 
 The peer gets bf16, length grouping, fused AdamW, text that is already tokenised, and worker processes to collate it.
 Neither smooths labels, which would slow the peer. Both count real tokens only, source plus target. Each contender runs

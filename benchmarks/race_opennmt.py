@@ -53,7 +53,7 @@ def write_text(work: Path, corpus: Corpus) -> None:
         (work / name).write_text("".join(" ".join(line) + "\n" for line in pieces), encoding="utf-8")
 
 
-def their_config(steps: int, window: int) -> dict[str, Any]:
+def opennmt_config(steps: int, window: int) -> dict[str, Any]:
     return {
         "model_dir": "theirs",
         "data": {
@@ -113,7 +113,7 @@ def race(options: argparse.Namespace, work: Path) -> None:
     warmup, steps = options.window, options.window * (1 + options.windows)
     write_text(work, corpus)
     (work / "race_model.py").write_text(THEIR_MODEL)
-    YAML(pure=True).dump(their_config(steps, options.window), work / "theirs.yml")
+    YAML(pure=True).dump(opennmt_config(steps, options.window), work / "theirs.yml")
     YAML(pure=True).dump(our_config(corpus, steps, options.window), work / "ours.yml")
     onmt = [str(options.python.absolute()), "-m", "opennmt.bin.main", "--model", "race_model.py", "--auto_config"]
     tfmp = [sys.executable, "-m", "tfmp", "train", "--device", "cpu", "--precision", "fp32"]

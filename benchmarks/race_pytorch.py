@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Races `tfmp train` against PyTorch on one card: the same model, dropout and tokens a step.
+"""Races `tfmp train` against PyTorch on one GPU: the same model, dropout and tokens a step.
 
 PyTorch gets nn.Transformer, flash attention, bf16 autocast, fused Adam, rows with no padding and so no padding masks,
 batches already on the GPU and no clipping. The peer to beat is `graphs`, which is torch.compile with CUDA graphs.

@@ -7,9 +7,9 @@ import os
 import sys
 import time
 
-from tfmp.benchmarks.workload import workload_without_downloads
 from tfmp.config import load_config
 from tfmp.data.stream import Cursor, RowStream
+from tfmp.diagnostics.benchmarks.workload import workload_without_downloads
 from tfmp.engines import Runtime
 
 BATCHES, NEEDED = 1000, 3e6

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Measures on one card what training on several adds to a step.
+"""Measures on one GPU what training on several adds to a step.
 
 overhead: TensorFlow's step under a strategy of one replica, which has no bytes to move, against the plain step.
 workers:  two workers that NCCL takes for two hosts. It gives the share of the gradients whose all-reduce is scheduled
-          before the backward pass ends, how far the host runs ahead, and how busy the card is.
+          before the backward pass ends, how far the host runs ahead, and how busy the GPU is.
 """
 
 import argparse
@@ -20,20 +20,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tfmp.benchmarks.subject import Step
-from tfmp.benchmarks.workload import Workload, workload_without_downloads
-from tfmp.cluster.membership import Address, Membership
-from tfmp.cluster.supervisor import run_as_worker
-from tfmp.cluster.team import Team
 from tfmp.config import load_config
 from tfmp.data.stream import Cursor, RowStream
+from tfmp.diagnostics.benchmarks.subject import Step
+from tfmp.diagnostics.benchmarks.workload import Workload, workload_without_downloads
+from tfmp.distributed.membership import Address, Membership
+from tfmp.distributed.process_group import ProcessGroup
+from tfmp.distributed.supervisor import run_as_worker
 from tfmp.engines import open_engine
 from tfmp.engines.base import Engine
 from tfmp.engines.choosing import choose_runtime
 from tfmp.engines.runtime import Peers
-from tfmp.hardware.cards import survey_cards
 from tfmp.hardware.monitor import GpuMonitor
-from tfmp.training.step.kernel_choice import choose_kernels
+from tfmp.hardware.nvml import query_gpus
+from tfmp.training.kernel_choice import choose_kernels
 
 WINDOWS, TRACED_STEPS = 5, 3
 _START = re.compile(r" = \(*(f32|bf16|f16)\[(\d+)\].* (?:all-reduce|async)-start\(")
@@ -76,7 +76,7 @@ def overhead(workload: Workload, steps: int) -> None:
     }
     stream = step.staged_batches(RowStream(workload.dataset(), 1, Cursor()), workload.shape, range(1, 2**31))
     seconds: dict[str, list[tuple[float, float]]] = {name: [] for name in trainers}
-    for _ in range(1 + WINDOWS):  # in turns, as the card's clock drifts; the first compiles
+    for _ in range(1 + WINDOWS):  # in turns, as the GPU's clock drifts; the first compiles
         batches = [next(stream).on_device for _ in range(steps)]
         for name, trainer in trainers.items():
             seconds[name].append(time_window(engine, trainer.step, batches)[:2])
@@ -89,41 +89,41 @@ def overhead(workload: Workload, steps: int) -> None:
         )
 
 
-def as_worker(workload: Workload, options: argparse.Namespace, team: Team) -> None:
-    os.environ.update(NCCL_HOSTID=f"worker{team.index}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+def as_worker(workload: Workload, options: argparse.Namespace, process_group: ProcessGroup) -> None:
+    os.environ.update(NCCL_HOSTID=f"worker{process_group.index}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     engine = open_engine(
-        replace(workload.runtime, peers=Peers(team.server_addresses(), team.index, 600), shares_card=True)
+        replace(
+            workload.runtime, peers=Peers(process_group.server_addresses(), process_group.index, 600), shares_gpu=True
+        )
     )
-    step = replace(workload, shape=replace(workload.shape, replicas=team.size)).start(engine)
+    step = replace(workload, shape=replace(workload.shape, replicas=process_group.size)).start(engine)
     (first,) = step.take(1)
     time_window(engine, step.queue, [first, *step.take(2)])
     batches = step.take(options.steps)
-    team.wait_for_all()
-    with closing(GpuMonitor(survey_cards(), 1)) as monitor:
+    process_group.wait_for_all()
+    with closing(GpuMonitor(query_gpus(), 1)) as monitor:
         queued, done, metrics = time_window(engine, step.queue, batches)
         busy = [gpu.utilization or 0 for gpu in monitor.read() or ()]
-    traced = traced_share(engine, step, team)
+    traced = traced_share(engine, step, process_group)
     alone = step.time_all_reduce() or 0
-    if team.is_chief:
+    if process_group.is_chief:
         waited, ahead = statistics.fmean(vector[-1] for vector in metrics), (1 - queued / done) * len(batches)
         print(f"A step takes {done:.3f} s, and waits {waited:.3f} s for the sum, which alone takes {alone:.3f} s")
         print(f"The host had queued the last of {len(batches)} steps {ahead:.1f} steps before the end")
-        print(
-            f"Busy: {max(busy, default=0):.1%} by NVML; this worker has a kernel on the card {traced:.1%} of the time"
-        )
+        print(f"Busy: {max(busy, default=0):.1%} by NVML; this worker has a kernel on the GPU {traced:.1%} of the time")
         hlo = step.optimized_hlo(first)
         if options.hlo:
             options.hlo.write_text(hlo)
         print("{:.1%} of the bytes, of {} all-reduces, start before the backward pass ends".format(*early_share(hlo)))
         sys.stdout.flush()
-    team.wait_for_all()
+    process_group.wait_for_all()
 
 
-def traced_share(engine: Engine, step: Step, team: Team) -> float:
+def traced_share(engine: Engine, step: Step, process_group: ProcessGroup) -> float:
     batches = step.take(TRACED_STEPS)
     with tempfile.TemporaryDirectory() as folder:
         with engine.tracing(Path(folder)):
-            team.wait_for_all()
+            process_group.wait_for_all()
             time_window(engine, step.queue, batches)
         kernels = engine.read_trace(next(Path(folder).rglob("*.xplane.pb")))
     spans = sorted((kernel.start_ns, kernel.start_ns + kernel.duration_ns) for kernel in kernels)
@@ -159,10 +159,10 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=29500)
     parser.add_argument("--hlo", type=Path, help="with workers, write the scheduled step to this file")
     options = parser.parse_args()
-    config, survey = load_config(options.config, [*options.set, "device=gpu"]), survey_cards()
-    runtime, _ = choose_runtime(config, True, survey)
+    config, gpu_query = load_config(options.config, [*options.set, "device=gpu"]), query_gpus()
+    runtime, _ = choose_runtime(config, True, gpu_query)
     workload, _ = workload_without_downloads(config, runtime)
-    workload = replace(workload, kernels=choose_kernels(config, runtime, survey))
+    workload = replace(workload, kernels=choose_kernels(config, runtime, gpu_query))
     print(f"{runtime.backend}, {runtime.precision}, {workload.shape}; kernels {workload.kernels}", flush=True)
     if options.what == "overhead":
         overhead(workload, options.steps)

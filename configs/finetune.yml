@@ -1,7 +1,7 @@
 # Settings for adapting a trained or imported model. Put your own file after this one, with
-# `model_dir`, `train.init_from` and `data.train`. The architecture and the tokenizer are the parent's.
+# `model_dir`, `train.init_from` and `data.train`. The architecture and the tokenizer are the base model's.
 optimizer:
-  learning_rate: 1e-4  # a seventh of the rate for a new model, so that the parent's knowledge survives
+  learning_rate: 1e-4  # a seventh of the rate for a new model, so that the base model's knowledge survives
   warmup_steps: 50  # Adam's moments start from zero, and need a few steps to settle
   decay: inverse_sqrt
 train:

@@ -21,7 +21,7 @@ optimizer:
   learning_rate: 1e-3
   warmup_steps: 4000
 train:
-  batch_tokens: auto  # a small card accumulates micro-batches to the same update
+  batch_tokens: auto  # a small GPU accumulates micro-batches to the same update
   effective_batch_tokens: 32768
   max_steps: 100000
   average_last: 8

@@ -15,7 +15,7 @@ set -uo pipefail
 
 read -ra tfmp <<<"${TFMP_COMMAND:-tfmp}"
 read -ra train_flags <<<"${TFMP_TRAIN_FLAGS:-}"
-# Slurm hides the other cards from the job, so only the count is needed.
+# Slurm hides the other GPUs from the job, so only the count is needed.
 flags=("$@" --num_gpus "${SLURM_GPUS_ON_NODE:?this job has no GPU. Submit it with --gres=gpu:N}")
 
 # tfmp runs without srun: where Slurm signals every process of a job, srun answers SIGTERM by killing its tasks.

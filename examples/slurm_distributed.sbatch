@@ -15,7 +15,7 @@ set -uo pipefail
 
 read -ra tfmp <<<"${TFMP_COMMAND:-tfmp}"
 read -ra train_flags <<<"${TFMP_TRAIN_FLAGS:-}"
-# Slurm hides the other cards from each step, so only the count is needed.
+# Slurm hides the other GPUs from each step, so only the count is needed.
 flags=("$@" --num_gpus "${SLURM_GPUS_ON_NODE:?this job has no GPU. Submit it with --gres=gpu:N}")
 
 # In Slurm 22.05 and 23.02, srun does not inherit --cpus-per-task, and would give each worker one core.

@@ -73,9 +73,9 @@ def loading_no_framework_in_the_fast_tier(request):
 
 
 def pytest_runtest_setup(item):
-    from tfmp.hardware.cards import survey_cards
+    from tfmp.hardware.nvml import query_gpus
 
-    if item.get_closest_marker("gpu") and not survey_cards().cards:
+    if item.get_closest_marker("gpu") and not query_gpus().gpus:
         pytest.skip("needs an NVIDIA GPU")
 
 

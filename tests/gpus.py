@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support import ROOT, UNOPTIMIZED
-from tfmp.hardware.cards import survey_cards
+from tfmp.hardware.nvml import query_gpus
 from tfmp.hardware.peaks import accelerated_precisions
 
 ALL_FUSED = "attention, norm, activation, loss"
@@ -32,8 +32,8 @@ def on_gpu(cli, *arguments, **options):
 
 
 def require_precision(precision):
-    if precision not in accelerated_precisions(survey_cards().cards[0].capability):
-        pytest.skip(f"this card has no {precision}")
+    if precision not in accelerated_precisions(query_gpus().gpus[0].capability):
+        pytest.skip(f"this GPU has no {precision}")
 
 
 def assert_agree(ours, theirs, loss, grad_norm):

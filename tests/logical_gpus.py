@@ -1,11 +1,11 @@
-"""`python -m tests.logical_gpus` is `tfmp`, on one card that TensorFlow takes for `--num_gpus`. That uses no NCCL."""
+"""`python -m tests.logical_gpus` is `tfmp`, on one GPU that TensorFlow takes for `--num_gpus`. That uses no NCCL."""
 
 import os
 import sys
 from dataclasses import replace
 
 from tfmp.engines.opening import load_framework
-from tfmp.hardware import cards
+from tfmp.hardware import nvml
 
 if __name__ == "__main__":
     load_framework("tensorflow")
@@ -17,6 +17,6 @@ if __name__ == "__main__":
     share = tf.config.LogicalDeviceConfiguration(memory_limit=int(os.environ.get("MEGABYTES_EACH", 2048)))
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], [share] * count)
     tf.config.list_logical_devices()  # starts TensorFlow, after which its devices stay as they are
-    survey = cards.survey_cards()
-    cards.survey_cards = lambda: replace(survey, cards=survey.cards[:1] * count)
+    gpu_query = nvml.query_gpus()
+    nvml.query_gpus = lambda: replace(gpu_query, gpus=gpu_query.gpus[:1] * count)
     run()

@@ -15,8 +15,8 @@ from tfmp.data.rows import empty_rows
 from tfmp.data.tokenizer import Vocabulary
 from tfmp.engines import Runtime, open_engine
 from tfmp.files import cache_root
-from tfmp.hardware.cards import Card, Survey
-from tfmp.training.step.kernel_choice import choose_kernels
+from tfmp.hardware.nvml import GpuInfo, GpuQuery
+from tfmp.training.kernel_choice import choose_kernels
 
 # For one layer on each side.
 LAUNCHES = {"attention_forward": 3, "attention_backward": 3, "add_norm_forward": 7, "add_norm_backward": 7}
@@ -36,8 +36,8 @@ VARIANTS = {"": ((), {}), "t5": (T5, SELF_IN_BLOCKS | SMOOTH), "long": (LONG, IN
 
 def lowered(backend, precision, capability, *settings):
     config = load_config(["transformer_big.yml"], ["model.encoder_layers=1", "model.decoder_layers=1", *settings])
-    survey = Survey([Card(0, "", "", capability)], driver_cuda="13.0")
-    kernels = choose_kernels(config, Runtime(backend, "gpu", 1, precision, True, True), survey)
+    gpu_query = GpuQuery([GpuInfo(0, "", "", capability)], driver_cuda="13.0")
+    kernels = choose_kernels(config, Runtime(backend, "gpu", 1, precision, True, True), gpu_query)
     engine = open_engine(Runtime(backend, "cpu", 1, precision, True, True))
     from tfmp.training.step.program import TrainingStep
 
@@ -58,8 +58,8 @@ def assemble_cached_kernels():
         ptx = json.loads(memo.read_text())["ptx"].replace("\\0A", "\n").replace('\\"', '"')
         with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
             print(ptx, file=file, flush=True)
-            card = re.search(r"\.target (\w+)", ptx)[1]
-            command = [triton.knobs.nvidia.ptxas_blackwell.path, f"--gpu-name={card}", "-o", "/dev/null"]
+            gpu = re.search(r"\.target (\w+)", ptx)[1]
+            command = [triton.knobs.nvidia.ptxas_blackwell.path, f"--gpu-name={gpu}", "-o", "/dev/null"]
             subprocess.run([*command, file.name], check=True)
 
 

@@ -4,9 +4,9 @@ import numpy as np
 
 from tests.support import VOCABULARY, tiny_config
 from tfmp.data.rows import Plane, dropout_keys, rows_from_pairs
-from tfmp.training.step.kernel_choice import KernelChoice
+from tfmp.training.kernel_choice import KernelChoice
+from tfmp.training.optimizers import StepMetrics
 from tfmp.training.step.program import TrainingStep
-from tfmp.training.step.update import StepMetrics
 
 WIDTH = 16
 

@@ -9,13 +9,13 @@ import pytest
 from tests.gpus import ALL_FUSED, assert_agree, gpu_environment, on_gpu, require_precision
 from tests.pretrained import MODELS, answers, imported
 from tests.support import T5, events, tiny_arguments
-from tfmp.checks.kernel_comparison import find_faults
 from tfmp.config import load_config
+from tfmp.diagnostics.checks.kernel_comparison import find_faults
 from tfmp.engines import Runtime
-from tfmp.hardware.cards import survey_cards
+from tfmp.hardware.nvml import query_gpus
 from tfmp.processes.child import run_in_child
-from tfmp.processes.turns import Seat
-from tfmp.training.step.kernel_choice import choose_kernels
+from tfmp.processes.gpu_lock import MemoryShare
+from tfmp.training.kernel_choice import choose_kernels
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine]
 # Wide enough for tensor cores and for several tiles in each kernel, with two micro-batches an update.
@@ -44,7 +44,7 @@ def test_check_catches_a_tf32_override(cli):
     finished = on_gpu(cli, "check", "--json", NVIDIA_TF32_OVERRIDE="0")
     checks = {check["name"]: check for check in json.loads(finished.stdout)["checks"]}
     if checks["tf32"]["status"] == "skipped":
-        pytest.skip("this card has no TF32")
+        pytest.skip("this GPU has no TF32")
     assert (finished.returncode, checks["variables"]["status"]) == (3, "fail"), finished.stderr
     assert "unset NVIDIA_TF32_OVERRIDE" in checks["variables"]["remedy"]
 
@@ -83,15 +83,17 @@ def test_attention_in_blocks_and_smooth_activations_match_the_reference_in_fp32(
     [("bf16", ()), ("fp16", ()), ("bf16", ("data.max_length=512", *T5, "model.head_size=64", "model.activation=gelu"))],
     ids=["bf16", "fp16", "long rows"],
 )
-def test_kernels_compiled_for_an_older_card_pass_their_comparison(backend, tmp_path, capability, precision, settings):
-    """A driver assembles an older card's PTX for its own."""
-    survey, runtime = survey_cards(), Runtime(backend, "gpu", 1, precision, True, True)
-    if survey.cards[0].capability < capability:
-        pytest.skip("this card is older still")
+def test_kernels_compiled_for_an_older_gpu_pass_their_comparison(backend, tmp_path, capability, precision, settings):
+    """A driver assembles an older GPU's PTX for its own."""
+    gpu_query, runtime = query_gpus(), Runtime(backend, "gpu", 1, precision, True, True)
+    if gpu_query.gpus[0].capability < capability:
+        pytest.skip("this GPU is older still")
     config = load_config(["transformer_big.yml"], settings)
-    choice = choose_kernels(config, runtime, replace(survey, cards=[replace(survey.cards[0], capability=capability)]))
+    choice = choose_kernels(
+        config, runtime, replace(gpu_query, gpus=[replace(gpu_query.gpus[0], capability=capability)])
+    )
     assert (choice.target.capability, ", ".join(choice.fused)) == (capability, ALL_FUSED)
-    arguments = (config, runtime, choice, Seat(tmp_path))
+    arguments = (config, runtime, choice, MemoryShare(tmp_path))
     assert run_in_child(find_faults, *arguments, environment=gpu_environment(), on_start=lambda _: None) == {}
 
 
@@ -105,7 +107,7 @@ def test_an_operation_that_does_not_fit_leaves_the_others_fused_in_fp8(cli, tmp_
 @pytest.mark.parametrize(("precision", "loss", "grad_norm"), [("bf16", 2e-3, 0.02), ("fp8", 0.01, 0.05)])
 def test_two_replicas_give_the_losses_of_one_gpu_that_accumulates(cli, backend, tmp_path, precision, loss, grad_norm):
     if backend == "jax":
-        pytest.skip("JAX cannot split a card into logical GPUs")
+        pytest.skip("JAX cannot split a GPU into logical GPUs")
     one, two = ((module, "optimizer.learning_rate=3e-4") for module in ("tfmp", "tests.logical_gpus"))
     (_, alone), *shared = train_each(cli, tmp_path, precision, one, two, (*two, "train.reduce_in_16_bits=true"))
     for (log, together), summed in zip(shared, ("summed in float32", "summed in bfloat16"), strict=True):

@@ -1,4 +1,4 @@
-"""Two workers on one card. NCCL takes them for two hosts, so it sums their gradients as it would between machines."""
+"""Two workers on one GPU. NCCL takes them for two hosts, so it sums their gradients as it would between machines."""
 
 import random
 import socket

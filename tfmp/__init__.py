@@ -8,22 +8,22 @@ if TYPE_CHECKING:
     from tfmp.api.public import benchmark, check, compare_precisions, train
     from tfmp.api.train import TrainResult
     from tfmp.api.translator import Translator
-    from tfmp.benchmarks.callback import ThroughputLogger
-    from tfmp.benchmarks.table import Benchmark
-    from tfmp.checks.verdict import Check, CheckReport
-    from tfmp.decoding.translation import Translation
+    from tfmp.diagnostics.benchmarks.callback import ThroughputLogger
+    from tfmp.diagnostics.benchmarks.table import Benchmark
+    from tfmp.diagnostics.checks.verdict import Check, CheckReport
     from tfmp.errors import TfmpError
+    from tfmp.generate.translation import Translation
 
 __version__ = "0.2.0"
 
 _HOMES = {
-    "Benchmark": "tfmp.benchmarks.table",
-    "Check": "tfmp.checks.verdict",
-    "CheckReport": "tfmp.checks.verdict",
+    "Benchmark": "tfmp.diagnostics.benchmarks.table",
+    "Check": "tfmp.diagnostics.checks.verdict",
+    "CheckReport": "tfmp.diagnostics.checks.verdict",
     "TfmpError": "tfmp.errors",
-    "ThroughputLogger": "tfmp.benchmarks.callback",
+    "ThroughputLogger": "tfmp.diagnostics.benchmarks.callback",
     "TrainResult": "tfmp.api.train",
-    "Translation": "tfmp.decoding.translation",
+    "Translation": "tfmp.generate.translation",
     "Translator": "tfmp.api.translator",
     "check_step": "tfmp.api.own_step",
     **dict.fromkeys(("benchmark", "check", "compare_precisions", "train"), "tfmp.api.public"),

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 def set_up_environment(variables: MutableMapping[str, str]) -> None:
-    variables.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number cards as nvidia-smi and NVML do
+    variables.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # number GPUs as nvidia-smi and NVML do
     variables.pop("TF_USE_LEGACY_KERAS", None)  # some containers set it, and tfmp uses Keras 3
     if not variables.get(
         "TFMP_FRAMEWORK_LOGS"

@@ -11,7 +11,7 @@ class Precision:
     policy: str  # Keras's
     dtypes: tuple[str, ...]  # of a matmul's operands, as the frameworks name them
     hlo_dtypes: tuple[str, ...]  # the same, as XLA does
-    first_capability: tuple[int, int]  # of the cards that accelerate it
+    first_capability: tuple[int, int]  # of the GPUs that accelerate it
     alignment: int | None  # tensor cores want sizes that are multiples of this; None where they cannot be used
 
     @property

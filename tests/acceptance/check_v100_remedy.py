@@ -9,13 +9,13 @@ import sys
 
 from tfmp.api.check import library_faults
 from tfmp.engines import Runtime
-from tfmp.hardware.cards import Card, Survey
 from tfmp.hardware.cudnn import installed_cudnn
+from tfmp.hardware.nvml import GpuInfo, GpuQuery
 
-runtime, survey = Runtime(sys.argv[1], "gpu"), Survey([Card(0, "", "V100", (7, 0))], driver_cuda="12.5")
-(verdict,) = library_faults(runtime, survey)
+runtime, gpu_query = Runtime(sys.argv[1], "gpu"), GpuQuery([GpuInfo(0, "", "V100", (7, 0))], driver_cuda="12.5")
+(verdict,) = library_faults(runtime, gpu_query)
 print(f"{verdict.status}: {verdict.detail}. {verdict.remedy}", flush=True)
 subprocess.run([*shlex.split(verdict.remedy.split("`")[1]), "--quiet"], check=True)
 subprocess.run([sys.executable, "-m", "pip", "check"], check=True)
-assert not library_faults(runtime, survey)
+assert not library_faults(runtime, gpu_query)
 print("Mended, with cuDNN", installed_cudnn(runtime.backend).release)

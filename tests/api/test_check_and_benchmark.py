@@ -11,10 +11,10 @@ from keras import ops
 import tfmp
 from tests.support import TINY, events, tiny_arguments
 from tfmp.api import check as checking
-from tfmp.checks.judge_step import judge_step_placement
-from tfmp.checks.verdict import Check
+from tfmp.diagnostics.checks.check_step import check_step_placement
+from tfmp.diagnostics.checks.verdict import Check
 from tfmp.engines import Runtime, choosing
-from tfmp.hardware import cards
+from tfmp.hardware import nvml
 
 pytestmark = pytest.mark.engine
 
@@ -24,7 +24,7 @@ def by_name(report):
 
 
 def test_check_with_no_gpu_fails(cli, monkeypatch):
-    monkeypatch.setattr(cards, "survey_cards", cards.Survey)
+    monkeypatch.setattr(nvml, "query_gpus", nvml.GpuQuery)
     outcome = cli.run("check", "--json")
     report = json.loads(outcome.out)
     assert (outcome.code, report["ok"]) == (3, False)
@@ -90,7 +90,7 @@ def test_an_op_pinned_to_the_wrong_device_is_named(engine, backend):
             return tf.einsum("bij,bkj->bik", pinned, a)
 
         arguments = [tf.ones((2, 8, 8), tf.float16)]
-    verdict = judge_step_placement(engine.inspect(engine.compile(step, None), arguments), ["CPU:0"])
+    verdict = check_step_placement(engine.inspect(engine.compile(step, None), arguments), ["CPU:0"])
     assert verdict.status == "fail"
     assert verdict.detail.lower().replace(" ", "").count("batchmatmul") == 1
     assert "float16" in verdict.detail

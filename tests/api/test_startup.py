@@ -1,15 +1,15 @@
-"""A real run on the CPU, whose start takes it for a roomy card with made-up timings."""
+"""A real run on the CPU, whose start takes it for a roomy GPU with made-up timings."""
 
 import threading
 from types import SimpleNamespace
 
 import pytest
 
-from tests.benchmarks.made_up import GIB, GPU, measurement, survey_of
+from tests.diagnostics.benchmarks.made_up import GIB, GPU, gpu_query_of, measurement
 from tests.support import events, tiny_arguments
 from tfmp.api import startup
 from tfmp.processes import side_by_side
-from tfmp.training.step.kernel_choice import KernelChoice
+from tfmp.training.kernel_choice import KernelChoice
 from tfmp.training.step.program import TrainingStep
 
 pytestmark = pytest.mark.engine
@@ -28,7 +28,7 @@ def test_the_step_is_prepared_while_the_others_work_and_takes_autotune_s_choice(
         assert is_prepared.wait(120)
         return measurement(work, 1 + abs(work.shape.batch_tokens - 256))
 
-    roomy = survey_of("H100", (9, 0), memory=79 * GIB)
+    roomy = gpu_query_of("H100", (9, 0), memory=79 * GIB)
     monkeypatch.setattr(side_by_side.SideBySide, "__init__", lambda self, *_: start(self, GPU, roomy))
     monkeypatch.setattr(side_by_side, "run_in_child", measure)
     monkeypatch.setattr(TrainingStep, "prepare", note_prepared)
@@ -42,6 +42,6 @@ def test_the_step_is_prepared_while_the_others_work_and_takes_autotune_s_choice(
 
 
 def test_workers_fuse_only_what_all_of_them_can():
-    team = SimpleNamespace(gather=lambda own: [own, {"norm": "it is wrong"}])
-    agreed = startup._fused_on_every_worker(KernelChoice(("attention", "norm")), team)
+    process_group = SimpleNamespace(gather=lambda own: [own, {"norm": "it is wrong"}])
+    agreed = startup._fused_on_every_worker(KernelChoice(("attention", "norm")), process_group)
     assert (agreed.fused, agreed.reasons) == (("attention",), {"norm": "on worker 1 it is wrong"})

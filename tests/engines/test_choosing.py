@@ -10,17 +10,19 @@ from tfmp.config import load_config
 from tfmp.engines import choosing
 from tfmp.engines.choosing import choose_runtime
 from tfmp.errors import TfmpError
-from tfmp.hardware import cards
-from tfmp.hardware.cards import Card, Survey
+from tfmp.hardware import nvml
+from tfmp.hardware.nvml import GpuInfo, GpuQuery
 from tfmp.training.metrics.summary import describe_step
 
 pytestmark = pytest.mark.framework
-V100, H100 = (Survey([Card(0, "GPU-a", name, version)], 1) for name, version in (("V100", (7, 0)), ("H100", (9, 0))))
-NONE = Survey()
+V100, H100 = (
+    GpuQuery([GpuInfo(0, "GPU-a", name, version)], 1) for name, version in (("V100", (7, 0)), ("H100", (9, 0)))
+)
+NONE = GpuQuery()
 
 
-def choose(survey, mixed=False, **flags):
-    return choose_runtime(load_config([], flags=flags), mixed, survey)[0]
+def choose(gpu_query, mixed=False, **flags):
+    return choose_runtime(load_config([], flags=flags), mixed, gpu_query)[0]
 
 
 @pytest.mark.parametrize(
@@ -36,8 +38,8 @@ def choose(survey, mixed=False, **flags):
         (NONE, True, {"device": "cpu"}, ("cpu", "bf16", True, False)),
     ],
 )
-def test_what_is_chosen(survey, mixed, flags, expected):
-    runtime = choose(survey, mixed, **flags)
+def test_what_is_chosen(gpu_query, mixed, flags, expected):
+    runtime = choose(gpu_query, mixed, **flags)
     assert (runtime.device, runtime.precision, runtime.tf32, runtime.xla) == expected
 
 
@@ -53,21 +55,21 @@ def test_on_a_cpu_xla_is_for_training_alone_unless_set(xla, expected):
         (NONE, {"precision": "tf32"}, 3, "--device cpu"),
         (NONE, {"num_gpus": 2}, 3, "--device cpu"),
         (NONE, {"num_gpus": "all"}, 3, "--num_gpus all needs a GPU"),
-        (Survey(installed=4), {"device": "gpu"}, 3, "hides all 4"),
+        (GpuQuery(installed=4), {"device": "gpu"}, 3, "hides all 4"),
         (V100, {"precision": "bf16"}, 3, "compute capability 8.0"),
         (V100, {"precision": "fp8", "backend": "jax"}, 3, "compute capability 8.9"),
         (H100, {"precision": "fp8", "device": "cpu"}, 2, "--precision bf16"),
         (H100, {"num_gpus": 2}, 3, "1 GPU(s) are visible"),
     ],
 )
-def test_nothing_falls_back(survey, flags, code, reason):
+def test_nothing_falls_back(gpu_query, flags, code, reason):
     with pytest.raises(TfmpError) as refusal:
-        choose(survey, **flags)
+        choose(gpu_query, **flags)
     assert (refusal.value.exit_code, reason in str(refusal.value)) == (code, True)
 
 
 def test_all_takes_every_visible_gpu_and_the_precision_of_the_oldest():
-    runtime = choose(Survey(H100.cards * 2 + V100.cards, 8), mixed=True, num_gpus="all")
+    runtime = choose(GpuQuery(H100.gpus * 2 + V100.gpus, 8), mixed=True, num_gpus="all")
     assert (runtime.replicas, runtime.precision) == (3, "fp16")
     assert choose(H100, device="cpu", num_gpus="all").replicas == 1
     assert (
@@ -81,16 +83,16 @@ def test_all_takes_every_visible_gpu_and_the_precision_of_the_oldest():
 def test_one_line_names_the_gpus_left_idle(engine, monkeypatch, replicas, lines):
     step = make_step(engine)
     monkeypatch.setattr(engine, "runtime", replace(engine.runtime, device="gpu", replicas=replicas))
-    assert [line for line in describe_step(step, Survey(H100.cards * 4, 8), "") if "num_gpus" in line] == lines
+    assert [line for line in describe_step(step, GpuQuery(H100.gpus * 4, 8), "") if "num_gpus" in line] == lines
 
 
 def test_cuda_is_asked_where_nvml_cannot_say(monkeypatch):
     monkeypatch.setattr(choosing, "cuda_capabilities", lambda: [(8, 0)])
-    assert choose(Survey(problem="MIG"), mixed=True).device == "gpu"
+    assert choose(GpuQuery(problem="MIG"), mixed=True).device == "gpu"
 
 
 def test_mixed_precision_with_no_gpu_exits_3_before_any_data_is_touched(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(cards, "survey_cards", Survey)
+    monkeypatch.setattr(nvml, "query_gpus", GpuQuery)
     arguments = tiny_arguments(tmp_path / "run", "device=auto", "data.train=[{source: absent, target: absent}]")
     assert "--device cpu" in cli.refused("train", *arguments, "--mixed_precision", code=3)
     assert not (tmp_path / "run").exists()
@@ -100,8 +102,8 @@ def test_mixed_precision_conflicts_with_an_explicit_fp32(cli):
     assert "conflicts" in cli.refused("train", "--config", TINY, "--mixed_precision", "--precision", "fp32")
 
 
-def test_a_card_that_the_framework_lacks_exits_3_and_blames_cuda(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(cards, "survey_cards", lambda: H100)
+def test_a_gpu_that_the_framework_lacks_exits_3_and_blames_cuda(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(nvml, "query_gpus", lambda: H100)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     arguments = tiny_arguments(tmp_path / "run", "device=auto", "data.train=[{source: absent, target: absent}]")
     message = cli.refused("train", *arguments, code=3)

@@ -22,7 +22,7 @@ def folder_for(monkeypatch, tmp_path):
     return choose
 
 
-def test_another_card_or_other_compiler_flags_get_another_folder(folder_for, monkeypatch):
+def test_another_gpu_or_other_compiler_flags_get_another_folder(folder_for, monkeypatch):
     first = folder_for("H100")
     assert first.is_dir() and first == folder_for("H100") != folder_for("A100")
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")

@@ -6,11 +6,11 @@ import pynvml
 import pytest
 
 from tfmp.hardware import monitor
-from tfmp.hardware.cards import Card, Survey, survey_cards, visible_cards
 from tfmp.hardware.monitor import GpuMonitor, tokens_per_joule
+from tfmp.hardware.nvml import GpuInfo, GpuQuery, query_gpus, visible_gpus
 from tfmp.hardware.peaks import peak_flops
 
-CARDS = [Card(index, f"GPU-{name}", "H100") for index, name in enumerate(["aa11-0", "aa22-0", "bb33-0"])]
+GPUS = [GpuInfo(index, f"GPU-{name}", "H100") for index, name in enumerate(["aa11-0", "aa22-0", "bb33-0"])]
 
 
 @pytest.mark.parametrize(
@@ -29,19 +29,19 @@ CARDS = [Card(index, f"GPU-{name}", "H100") for index, name in enumerate(["aa11-
         ("1,1", []),
     ],
 )
-def test_the_right_card_or_none_and_never_card_0_by_default(setting, indices):
-    cards, problem = visible_cards(CARDS, {} if setting is None else {"CUDA_VISIBLE_DEVICES": setting})
-    assert [card.index for card in cards] == indices
+def test_the_right_gpu_or_none_and_never_gpu_0_by_default(setting, indices):
+    gpus, problem = visible_gpus(GPUS, {} if setting is None else {"CUDA_VISIBLE_DEVICES": setting})
+    assert [gpu.index for gpu in gpus] == indices
     assert bool(problem) == ("MIG" in str(setting))
 
 
-def test_unlike_cards_are_not_matched_by_number_unless_cuda_numbers_them_as_nvml_does():
-    unlike = [CARDS[0], Card(1, "GPU-c", "T4")]
-    assert visible_cards(unlike, {})[0] == []
-    assert visible_cards(unlike, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})[0] == unlike
+def test_unlike_gpus_are_not_matched_by_number_unless_cuda_numbers_them_as_nvml_does():
+    unlike = [GPUS[0], GpuInfo(1, "GPU-c", "T4")]
+    assert visible_gpus(unlike, {})[0] == []
+    assert visible_gpus(unlike, {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})[0] == unlike
 
 
-def test_peaks_are_known_by_card_and_never_assumed():
+def test_peaks_are_known_by_gpu_and_never_assumed():
     assert peak_flops("NVIDIA H100 80GB HBM3", "bf16") == 989e12
     assert peak_flops("NVIDIA A100-SXM4-40GB", "tf32") == 156e12
     unknown = [("NVIDIA RTX A4000", "fp16"), ("NVIDIA A100 MIG 1g.5gb", "fp16"), ("Tesla V100-SXM2-16GB", "tf32")]
@@ -62,12 +62,12 @@ def test_peaks_are_known_by_card_and_never_assumed():
         ("Tesla V100S-PCIE-32GB", "fp16", 130),
     ],
 )
-def test_cards_with_like_names_have_their_own_peaks(name, precision, teraflops):
+def test_gpus_with_like_names_have_their_own_peaks(name, precision, teraflops):
     assert peak_flops(name, precision) == teraflops * 1e12
 
 
 @pytest.mark.parametrize(("setting", "indices"), [(None, [1, 2]), ("1", [2])])
-def test_a_card_that_nvml_may_not_read_hides_no_other(monkeypatch, setting, indices):
+def test_a_gpu_that_nvml_may_not_read_hides_no_other(monkeypatch, setting, indices):
     def handle(index):
         if index == 0:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
@@ -79,8 +79,8 @@ def test_a_card_that_nvml_may_not_read_hides_no_other(monkeypatch, setting, indi
     for name, answer in {"Init": lambda: None, "DeviceGetCount": lambda: 3, "DeviceGetHandleByIndex": handle}.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": setting} if setting else {})
-    survey = survey_cards()
-    assert ([card.index for card in survey.cards], survey.problem) == (indices, None)
+    gpu_query = query_gpus()
+    assert ([gpu.index for gpu in gpu_query.gpus], gpu_query.problem) == (indices, None)
 
 
 def unsupported(*_):
@@ -104,7 +104,7 @@ def test_one_unsupported_query_gives_one_null_and_one_warning(monkeypatch, capsy
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: index)
     monkeypatch.setattr(pynvml, "nvmlGpmQueryDeviceSupport", unsupported)
     monkeypatch.setattr(monitor, "_SAMPLE_SECONDS", 0.001)
-    watcher = GpuMonitor(Survey([CARDS[2], CARDS[0]], 3), 1)
+    watcher = GpuMonitor(GpuQuery([GPUS[2], GPUS[0]], 3), 1)
     time.sleep(0.02)
     watcher.read()
     (reading,) = watcher.read()
@@ -120,6 +120,6 @@ def test_one_unsupported_query_gives_one_null_and_one_warning(monkeypatch, capsy
 
 def test_with_no_nvml_there_is_one_warning_and_no_reading(monkeypatch, capsys):
     monkeypatch.setattr(pynvml, "nvmlInit", unsupported)
-    watcher = GpuMonitor(survey_cards(), 1)
+    watcher = GpuMonitor(query_gpus(), 1)
     assert [watcher.read(), watcher.read()] == [None, None]
     assert capsys.readouterr().err.count("NVML is unavailable") == 1

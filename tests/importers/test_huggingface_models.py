@@ -8,7 +8,7 @@ import pytest
 
 import tfmp
 from tests.pretrained import MODELS, answers, change_json, change_weights, copied, imported, multilingual_marian
-from tfmp.models.positions import distance_buckets
+from tfmp.layers.positions import distance_buckets
 
 pytestmark = pytest.mark.engine
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support import events
 from tfmp.api import import_opennmt as opennmt
 from tfmp.checkpoints.run_directory import RunDirectory
-from tfmp.importers.opennmt.their_checkpoint import read_their_checkpoint
+from tfmp.importers.opennmt.checkpoint import read_opennmt_checkpoint
 
 pytestmark = [pytest.mark.framework, pytest.mark.usefixtures("originals")]
 DEFINITION = Path("untied/model_description.py")
@@ -63,7 +63,7 @@ def test_training_goes_on_from_the_step_weights_and_rate(cli):
 
 
 def test_a_table_shared_by_the_inputs_alone_stays_shared(cli, monkeypatch):
-    checkpoint = read_their_checkpoint(Path("tied/ckpt-600"))
+    checkpoint = read_opennmt_checkpoint(Path("tied/ckpt-600"))
     table = checkpoint.variables["examples_inputter/features_inputter/embedding"]
     checkpoint.variables["decoder/output_layer/kernel"] = table.T
     monkeypatch.setattr(opennmt, "read_their_checkpoint", lambda _: checkpoint)
@@ -75,7 +75,7 @@ def test_a_table_shared_by_the_inputs_alone_stays_shared(cli, monkeypatch):
 
 
 def test_a_variable_with_no_place_here_is_refused(cli, monkeypatch):
-    checkpoint = read_their_checkpoint(Path("tied/ckpt-600"))
+    checkpoint = read_opennmt_checkpoint(Path("tied/ckpt-600"))
     checkpoint.variables["encoder/position_encoder/embedding"] = checkpoint.variables["encoder/layer_norm/beta"]
     monkeypatch.setattr(opennmt, "read_their_checkpoint", lambda _: checkpoint)
     assert "encoder/position_encoder/embedding" in cli.refused(*importing("tied"))

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from tests.support import ROOT
-from tfmp.checks.kernel_classes import classify
-from tfmp.checks.profile import Kernel
+from tfmp.diagnostics.checks.kernel_classes import classify
+from tfmp.diagnostics.checks.profile import Kernel
 from tfmp.kernels.target import Target
 
 pytestmark = pytest.mark.framework

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 from tests.kernels import triton_interpreter
 from tests.steps import VOCABULARY, first_gradient, make_step, relative_error, run_step, some_rows, stage
 from tests.support import FLAN_T5, LSTM, tiny_config
-from tfmp.checks import kernel_cases
+from tfmp.diagnostics.checks import kernel_cases
 from tfmp.kernels.fused import FusedKernels
 from tfmp.kernels.fused_attention import visible_spans
 from tfmp.kernels.interface import (

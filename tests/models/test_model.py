@@ -6,7 +6,7 @@ from tests.steps import VOCABULARY, WIDTH, sentences
 from tests.support import FLAN_T5, LSTM, tiny_config
 from tfmp.data.rows import Plane, rows_from_pairs
 from tfmp.kernels.sinusoids import position_table
-from tfmp.models.context import DecodeSizes, Pass
+from tfmp.layers.context import DecodeSizes, Pass
 from tfmp.models.initial_weights import initial_weights
 from tfmp.models.model import build_model
 

@@ -1,4 +1,4 @@
-"""Real processes that share a made-up card."""
+"""Real processes that share a made-up GPU."""
 
 import itertools
 import os
@@ -15,7 +15,7 @@ from tests.support import ROOT
 from tfmp import logs
 from tfmp.engines import Runtime
 from tfmp.errors import OutOfMemoryError
-from tfmp.hardware.cards import Card, Survey
+from tfmp.hardware.nvml import GpuInfo, GpuQuery
 from tfmp.processes.background import in_background
 from tfmp.processes.side_by_side import SideBySide
 
@@ -26,7 +26,7 @@ GIB = 2**30
 def processes(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    with SideBySide(Runtime("jax", "gpu"), Survey([Card(0, "", "", (9, 0), 40 * GIB, 0, 0)])) as processes:
+    with SideBySide(Runtime("jax", "gpu"), GpuQuery([GpuInfo(0, "", "", (9, 0), 40 * GIB, 0, 0)])) as processes:
         yield processes
 
 
@@ -39,7 +39,7 @@ def test_they_compile_together_and_are_timed_alone(processes, tmp_path):
     spans = sorted(job.result() for job in started)
     assert max(compiled for _, _, compiled, _ in spans) <= spans[0][0]
     assert [earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans)] == [True, True]
-    assert spans[0][3] == 2  # the others, which are no strangers on the card
+    assert spans[0][3] == 2  # the others, which are no strangers on the GPU
 
 
 def test_those_that_do_not_fit_together_run_one_after_another(processes):
@@ -48,24 +48,24 @@ def test_those_that_do_not_fit_together_run_one_after_another(processes):
     assert first[1] <= second[0]
 
 
-def test_a_low_prediction_costs_a_second_try_with_the_whole_card(processes):
+def test_a_low_prediction_costs_a_second_try_with_the_whole_gpu(processes):
     assert processes.run("a job", GIB, jobs.need_memory, 30 * GIB) == "fitted"
     with pytest.raises(OutOfMemoryError):
         processes.run("a job", GIB, jobs.need_memory, 50 * GIB)
 
 
-def test_the_caller_gets_a_seat_on_a_roomy_card_only(processes):
-    assert processes.seat_for_caller(3 * GIB, 25 * GIB) is None
+def test_the_caller_gets_a_seat_on_a_roomy_gpu_only(processes):
+    assert processes.share_for_caller(3 * GIB, 25 * GIB) is None
     assert processes.fit_together(16 * GIB, 16 * GIB)
-    assert processes.seat_for_caller(3 * GIB, 10 * GIB).memory_limit == 38 * GIB
+    assert processes.share_for_caller(3 * GIB, 10 * GIB).memory_limit == 38 * GIB
     assert not processes.fit_together(16 * GIB, 16 * GIB)
-    with pytest.raises(OutOfMemoryError):  # the whole card is now what the caller leaves
+    with pytest.raises(OutOfMemoryError):  # the whole GPU is now what the caller leaves
         processes.run("a job", 36 * GIB, jobs.need_memory, 36 * GIB)
 
 
 def test_a_caller_that_would_take_all_memory_at_once_gets_no_seat(processes, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
-    assert processes.seat_for_caller(GIB, GIB) is None
+    assert processes.share_for_caller(GIB, GIB) is None
 
 
 def test_closing_ends_those_that_run_and_those_that_wait(processes, tmp_path):

@@ -34,7 +34,7 @@ class Page(HTMLParser):
 
 
 def start(step=0, **fields):
-    return {"event": "start", "step": step, "precision": "fp16", "gpu_names": ["Card", "Card"]} | fields
+    return {"event": "start", "step": step, "precision": "fp16", "gpu_names": ["GPU", "GPU"]} | fields
 
 
 def train(step, **fields):
@@ -113,7 +113,7 @@ def test_a_run_in_progress_with_nulls_is_reported(report, tmp_path):
     with (run / "metrics.jsonl").open("a") as stream:
         stream.write('{"event": "train", "step": 20, "lo')
     page = report(run)
-    assert "2 x Card · step 10" in page.text
+    assert "2 x GPU · step 10" in page.text
     assert page.text.count("not measured") == 6
     assert page.charts == ["Loss by step", "Loss by time"]
 

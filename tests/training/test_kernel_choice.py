@@ -3,20 +3,20 @@ from dataclasses import replace
 
 import pytest
 
-from tests.benchmarks.made_up import survey_of
+from tests.diagnostics.benchmarks.made_up import gpu_query_of
 from tests.support import FLAN_T5, LSTM, VOCABULARY, tiny_config
-from tfmp.checks import kernel_cases
-from tfmp.checks.kernel_comparison import verified_kernels
+from tfmp.diagnostics.checks import kernel_cases
+from tfmp.diagnostics.checks.kernel_comparison import verified_kernels
 from tfmp.engines import Runtime
 from tfmp.errors import CrashError, InputError
 from tfmp.processes import side_by_side
 from tfmp.processes.side_by_side import SideBySide
-from tfmp.training.step.kernel_choice import choose_kernels
+from tfmp.training.kernel_choice import choose_kernels
 
 pytestmark = pytest.mark.framework
 BF16 = Runtime("tensorflow", "gpu", precision="bf16", xla=True)
 FP8 = BF16.with_precision("fp8")
-A100, H100 = survey_of("A100", (8, 0)), survey_of("H100", (9, 0))
+A100, H100 = gpu_query_of("A100", (8, 0)), gpu_query_of("H100", (9, 0))
 ALL = ("attention", "norm", "activation", "loss")
 
 
@@ -42,16 +42,16 @@ def test_each_operation_is_chosen_alone_and_said(settings, fused, said):
     [
         (replace(BF16, device="cpu"), H100, "need a GPU"),
         (BF16.with_precision("tf32"), H100, "are for mixed precision"),
-        (BF16.with_precision("fp16"), survey_of("T4", (7, 5)), "need compute capability 8.0"),
-        (replace(BF16, replicas=2), replace(H100, cards=H100.cards + A100.cards), "these GPUs differ"),
+        (BF16.with_precision("fp16"), gpu_query_of("T4", (7, 5)), "need compute capability 8.0"),
+        (replace(BF16, replicas=2), replace(H100, gpus=H100.gpus + A100.gpus), "these GPUs differ"),
         (replace(BF16, xla=False), H100, "`xla` is false"),
     ],
 )
-def test_what_stops_them_all_is_said_or_refused(runtime, survey, reason):
-    choice = choose_kernels(tiny_config(), runtime, survey)
+def test_what_stops_them_all_is_said_or_refused(runtime, gpu_query, reason):
+    choice = choose_kernels(tiny_config(), runtime, gpu_query)
     assert (choice.fused, str(choice).startswith("reference, as"), reason in str(choice)) == ((), True, True)
     with pytest.raises(InputError, match=reason):
-        choose_kernels(tiny_config("train.kernels=fused"), runtime, survey)
+        choose_kernels(tiny_config("train.kernels=fused"), runtime, gpu_query)
 
 
 def test_without_triton_the_log_names_the_install_and_fp8_is_refused(monkeypatch):
@@ -71,7 +71,7 @@ def verify(monkeypatch, tmp_path):
     """With a stand-in for the comparing process, which gives each outcome in turn."""
     monkeypatch.setenv("TFMP_CACHE_DIR", str(tmp_path))
 
-    def verify(outcomes, survey, *settings, vocabulary=VOCABULARY):
+    def verify(outcomes, gpu_query, *settings, vocabulary=VOCABULARY):
         def compare(_, config, *__, **___):
             assert config.data.vocab_size == vocabulary.target_size
             if isinstance(outcome := outcomes.pop(0), Exception):
@@ -79,16 +79,16 @@ def verify(monkeypatch, tmp_path):
             return outcome
 
         monkeypatch.setattr(side_by_side, "run_in_child", compare)
-        with SideBySide(BF16, survey) as processes:
+        with SideBySide(BF16, gpu_query) as processes:
             return verified_kernels(tiny_config(*settings), BF16, vocabulary, processes)
 
     return verify
 
 
-def test_kernels_are_compared_once_for_each_card_and_model(verify):
+def test_kernels_are_compared_once_for_each_gpu_and_model(verify):
     outcomes = [{}] * 3
-    for survey, settings, left in ((A100, (), 2), (A100, (), 2), (H100, (), 1), (H100, ("model.heads=1",), 0)):
-        assert (verify(outcomes, survey, *settings).fused, len(outcomes)) == (ALL, left)
+    for gpu_query, settings, left in ((A100, (), 2), (A100, (), 2), (H100, (), 1), (H100, ("model.heads=1",), 0)):
+        assert (verify(outcomes, gpu_query, *settings).fused, len(outcomes)) == (ALL, left)
 
 
 def test_what_will_run_is_what_was_compared(verify):
@@ -117,4 +117,4 @@ def test_a_kernel_that_the_framework_cannot_launch_is_left_out_with_its_error(ma
     kernels = FusedKernels(lambda launch: bridge.call_ptx("{}", launch.inputs, launch.outputs), ALL)
     faults = kernel_cases.faults_of(make_engine("bf16", xla=True), tiny_config(), kernels, ALL)
     assert list(faults) == list(ALL)
-    assert "does not run on this card" in faults["norm"]
+    assert "does not run on this GPU" in faults["norm"]

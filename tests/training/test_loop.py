@@ -11,10 +11,10 @@ from tests.support import events, tiny_arguments
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.data.stream import RowStream
 from tfmp.errors import OutOfMemoryError
+from tfmp.tasks.seq2seq.validation import Validator
 from tfmp.training import session
 from tfmp.training.metrics import throughput
 from tfmp.training.step import program as step
-from tfmp.training.validation import Validator
 
 pytestmark = pytest.mark.engine
 FIELDS = {"step", "loss", "learning_rate", "grad_norm", "steps_per_s", "source_tokens_per_s", "target_tokens_per_s"}

@@ -1,4 +1,4 @@
-"""Faults that real cards and links have, planted on two logical devices."""
+"""Faults that real GPUs and links have, planted on two logical devices."""
 
 import subprocess
 import sys

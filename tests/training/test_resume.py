@@ -8,7 +8,7 @@ import pytest
 from tests.steps import flat
 from tests.support import events, tiny_arguments
 from tfmp.checkpoints.run_directory import RunDirectory
-from tfmp.training.validation import Validator
+from tfmp.tasks.seq2seq.validation import Validator
 
 pytestmark = pytest.mark.engine
 # In warm-up throughout, with dropout on; an epoch is 12 steps. No evaluation can gain 100, so patience is used.

@@ -4,10 +4,10 @@ import pytest
 from keras import ops
 
 from tfmp.config import OptimizerConfig
+from tfmp.training.optimizers import complete_state, update
 from tfmp.training.step.loss_scale import INITIAL, LARGEST, SMALLEST, Backoff, LogMax, StaticScale
 from tfmp.training.step.muon import next_momenta_and_steps
 from tfmp.training.step.schedule import learning_rate
-from tfmp.training.step.update import complete_state, update
 
 pytestmark = pytest.mark.engine
 

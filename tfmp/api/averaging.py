@@ -8,13 +8,13 @@ from tfmp.checkpoints.averaging import average_checkpoints, refresh_average
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.store import Checkpoint
 from tfmp.checkpoints.trained import Trained
-from tfmp.decoding.evaluation import EvaluationSet
-from tfmp.decoding.loaded import LoadedModel
-from tfmp.decoding.metrics import TextMetrics
 from tfmp.engines import Runtime
 from tfmp.errors import InputError
+from tfmp.generate.evaluation import EvaluationSet
+from tfmp.generate.loaded import LoadedModel
+from tfmp.generate.metrics import TextMetrics
 from tfmp.logs import log, waiting_for
-from tfmp.training.inputs import eval_sets_at_hand
+from tfmp.tasks.seq2seq.inputs import eval_sets_at_hand
 
 
 def average(model: ModelChoice, last: int) -> Path:

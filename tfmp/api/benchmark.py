@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tfmp.benchmarks.measuring import Measurement, Request
-from tfmp.benchmarks.model_function import ModelFunction
-from tfmp.benchmarks.own_model import OwnModelRuns
-from tfmp.benchmarks.precisions import arms_of, compare, first_request, run_benchmark, tuned_alike
-from tfmp.benchmarks.recommending import recommend, recommend_for_own_model
-from tfmp.benchmarks.table import Benchmark
-from tfmp.benchmarks.workload import workload_without_downloads
-from tfmp.checks.judge_layers import judge_layers
-from tfmp.checks.judge_ranges import first_overflow, judge_ranges
-from tfmp.checks.judge_step import judge_dtypes
-from tfmp.checks.verdict import CheckReport
 from tfmp.config import Config
+from tfmp.diagnostics.benchmarks.measuring import Measurement, Request
+from tfmp.diagnostics.benchmarks.model_function import ModelFunction
+from tfmp.diagnostics.benchmarks.own_model import OwnModelRuns
+from tfmp.diagnostics.benchmarks.precisions import arms_of, compare, first_request, run_benchmark, tuned_alike
+from tfmp.diagnostics.benchmarks.recommending import recommend, recommend_for_own_model
+from tfmp.diagnostics.benchmarks.table import Benchmark
+from tfmp.diagnostics.benchmarks.workload import workload_without_downloads
+from tfmp.diagnostics.checks.check_layers import check_layers
+from tfmp.diagnostics.checks.check_ranges import check_ranges, first_overflow
+from tfmp.diagnostics.checks.check_step import check_dtypes
+from tfmp.diagnostics.checks.verdict import CheckReport
 from tfmp.engines import Runtime
 from tfmp.engines.choosing import choose_own_model_runtime, choose_runtime, visible_capabilities
 from tfmp.errors import InputError
-from tfmp.hardware.cards import Survey, survey_cards
+from tfmp.hardware.nvml import GpuQuery, query_gpus
 from tfmp.hardware.peaks import accelerated_precisions
 from tfmp.logs import log
 from tfmp.precisions import PRECISIONS
@@ -46,33 +46,33 @@ class BenchmarkOptions:
 
 
 def benchmark_config(config: Config, options: BenchmarkOptions) -> Benchmark:
-    survey = survey_cards()
+    gpu_query = query_gpus()
     if options.scaling and ("num_gpus" not in config.model_fields_set or config.num_gpus == "all"):
-        config = config.model_copy(update={"num_gpus": len(_capabilities(config, survey)) or 1})
+        config = config.model_copy(update={"num_gpus": len(_capabilities(config, gpu_query)) or 1})
     if options.scaling and config.num_gpus == 1:
         raise InputError("--scaling needs several GPUs. With none, try --device cpu --num_gpus 2.")
-    precisions = options.precisions or _offered(config, survey)
+    precisions = options.precisions or _offered(config, gpu_query)
     for precision in precisions:  # refuses what the device lacks, before anything is timed
-        runtime, _ = choose_runtime(_in(precision, config), False, survey)
+        runtime, _ = choose_runtime(_in(precision, config), False, gpu_query)
     workload, text = workload_without_downloads(config, runtime)
-    with SideBySide(runtime, survey) as processes:
+    with SideBySide(runtime, gpu_query) as processes:
         arms = tuned_alike(arms_of(workload, precisions, processes, bool(options.precisions)), processes)
         results = run_benchmark(arms, options.scaling, options.steps, options.repeats, processes)
     advice = recommend(results, config.optimizer.learning_rate)
-    device = _device_name(runtime, survey)
+    device = _device_name(runtime, gpu_query)
     return Benchmark(runtime.backend, device, text, options.repeats, results, advice, shows_scaling=options.scaling)
 
 
 def benchmark_model(function: ModelFunction, config: Config, options: BenchmarkOptions) -> Benchmark:
     if options.scaling:
         raise InputError("--scaling is for tfmp's own models. Leave it out with --model.")
-    survey = survey_cards()
-    asked = options.precisions or [name for name in _offered(config, survey) if name != "fp8"]
+    gpu_query = query_gpus()
+    asked = options.precisions or [name for name in _offered(config, gpu_query) if name != "fp8"]
     precisions = sorted(asked, key=lambda name: name != "fp32")
     for precision in precisions:
-        runtime = choose_own_model_runtime(_in(precision, config), False, survey)
+        runtime = choose_own_model_runtime(_in(precision, config), False, gpu_query)
     measurements: list[Measurement] = []
-    with SideBySide(runtime, survey) as processes, OwnModelRuns(function, runtime, processes) as runs:
+    with SideBySide(runtime, gpu_query) as processes, OwnModelRuns(function, runtime, processes) as runs:
         if "fp32" not in precisions:
             runs.run("fp32", None)
         for precision in precisions:
@@ -91,23 +91,23 @@ def benchmark_model(function: ModelFunction, config: Config, options: BenchmarkO
             measurements.append(measured)
             log.info(f"Timed {precision}")
     results = runs.with_starting_losses(compare(measurements, counts_examples=True))
-    checks = _judge_own_model(measurements) + judge_ranges(runs.ranges, None)
+    checks = _check_own_model(measurements) + check_ranges(runs.ranges, None)
     overflow = first_overflow(runs.ranges) if "fp16" in precisions else None
     advice = recommend_for_own_model(results, overflow, checks)
     data = f"the batch of {measurements[0].shape.rows:,} that {function} gives"
-    return Benchmark(runtime.backend, _device_name(runtime, survey), data, options.repeats, results, advice, checks)
+    return Benchmark(runtime.backend, _device_name(runtime, gpu_query), data, options.repeats, results, advice, checks)
 
 
-def _judge_own_model(measurements: list[Measurement]) -> CheckReport:
+def _check_own_model(measurements: list[Measurement]) -> CheckReport:
     """Its layers in the last precision timed, mixed if any is; and its fp32, should that not be true fp32."""
     report = CheckReport([])
     shown = max(reversed(measurements), key=lambda measured: PRECISIONS[measured.precision].is_mixed)
     for measured in measurements:
         assert measured.inspection is not None
-        dtypes = judge_dtypes(measured.inspection, measured.precision, measured.uses_tf32)
+        dtypes = check_dtypes(measured.inspection, measured.precision, measured.uses_tf32)
         if measured is shown:
             device = "GPU:0" if measured.capability else "CPU:0"
-            layers = judge_layers(
+            layers = check_layers(
                 measured.inspection, measured.precision, measured.uses_tf32, measured.capability, device
             )
             report += CheckReport([dtypes]) + layers
@@ -116,12 +116,12 @@ def _judge_own_model(measurements: list[Measurement]) -> CheckReport:
     return report
 
 
-def _capabilities(config: Config, survey: Survey) -> list[tuple[int, int]]:
-    return [] if config.device == "cpu" else visible_capabilities(survey)
+def _capabilities(config: Config, gpu_query: GpuQuery) -> list[tuple[int, int]]:
+    return [] if config.device == "cpu" else visible_capabilities(gpu_query)
 
 
-def _offered(config: Config, survey: Survey) -> list[str]:
-    capabilities = _capabilities(config, survey)
+def _offered(config: Config, gpu_query: GpuQuery) -> list[str]:
+    capabilities = _capabilities(config, gpu_query)
     offered = {"fp32", "fp16", *(accelerated_precisions(min(capabilities)) if capabilities else ["bf16"])}
     return [name for name in PRECISIONS if name in offered]
 
@@ -130,5 +130,5 @@ def _in(precision: str, config: Config) -> Config:
     return config.model_copy(update={"precision": precision, "tf32": None})
 
 
-def _device_name(runtime: Runtime, survey: Survey) -> str:
-    return survey.cards[0].name if runtime.device == "gpu" and survey.cards else runtime.device.upper()
+def _device_name(runtime: Runtime, gpu_query: GpuQuery) -> str:
+    return gpu_query.gpus[0].name if runtime.device == "gpu" and gpu_query.gpus else runtime.device.upper()

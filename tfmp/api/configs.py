@@ -24,7 +24,7 @@ def read_config(
     config = load_config([Path(part) if isinstance(part, os.PathLike) else part for part in parts], overrides, flags)
     if config.train.init_from is None:
         return config
-    from tfmp.training.parent import with_inherited_settings
+    from tfmp.tasks.seq2seq.base_model import with_inherited_settings
 
     config = with_inherited_settings(config)
     for _, problem in dropout_conflicts(config):

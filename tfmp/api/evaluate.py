@@ -13,12 +13,12 @@ from tfmp.checkpoints.store import MANIFEST_NAME
 from tfmp.config import Corpus
 from tfmp.data.identity import is_file_of
 from tfmp.data.readers.records import DROPPED
-from tfmp.decoding.evaluation import EvaluationSet
-from tfmp.decoding.metrics import TextMetrics
-from tfmp.decoding.translation import as_one_line, not_finite
 from tfmp.errors import InputError
+from tfmp.generate.evaluation import EvaluationSet
+from tfmp.generate.metrics import TextMetrics
+from tfmp.generate.translation import as_one_line, not_finite
 from tfmp.logs import log
-from tfmp.training.inputs import read_references
+from tfmp.tasks.seq2seq.inputs import read_references
 
 
 @dataclass(frozen=True)

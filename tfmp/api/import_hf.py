@@ -9,9 +9,9 @@ from tfmp.data.tokenizer import Tokenizers
 from tfmp.errors import InputError
 from tfmp.files import require_empty
 from tfmp.huggingface.files import TokenizerConfig
+from tfmp.importers.huggingface.checkpoint import read_hf_weights
 from tfmp.importers.huggingface.hub import SETTINGS, ModelSource
 from tfmp.importers.huggingface.settings import Settings
-from tfmp.importers.huggingface.their_checkpoint import read_their_weights
 from tfmp.importers.huggingface.weights import converted_weights
 
 _TRAINED_LENGTH = 512  # of both families' public models
@@ -25,15 +25,15 @@ def import_hf(name: str, output_dir: Path, source_prefix: str | None = None, rev
     family = settings.family(name)  # before the weights are downloaded
     folder = source.folder_with_weights()
 
-    theirs = family.read_tokenizer(folder)
-    target = settings.with_bans(theirs.target)
-    tables = dump_tables(target if theirs.source == theirs.target else theirs.source, target)
-    tokenizers = Tokenizers(theirs.models | {TABLE_FILE: tables}, source_end_token=True)
-    weights, languages = read_their_weights(folder), TokenizerConfig.of(folder)
+    hf = family.read_tokenizer(folder)
+    target = settings.with_bans(hf.target)
+    tables = dump_tables(target if hf.source == hf.target else hf.source, target)
+    tokenizers = Tokenizers(hf.models | {TABLE_FILE: tables}, source_end_token=True)
+    weights, languages = read_hf_weights(folder), TokenizerConfig.of(folder)
     model = family.fixed | family.read_settings(folder, weights)
     keys = {
         "model": model,
-        "decoding": settings.decoding(source_prefix, theirs.source),
+        "decoding": settings.decoding(source_prefix, hf.source),
         "data": {
             "source_language": languages.source_lang,
             "target_language": languages.target_lang,

@@ -18,17 +18,17 @@ from tfmp.checkpoints.trained import Trained, open_ensemble, run_folder
 from tfmp.config import Corpus, DataConfig, load_config
 from tfmp.data.identity import ensure_present, is_rereadable
 from tfmp.data.readers import read_bare_pairs
-from tfmp.data.readers.doubts import collecting_doubts
 from tfmp.data.readers.lines import line_groups
 from tfmp.data.readers.opening import open_bytes
 from tfmp.data.readers.records import DROPPED
+from tfmp.data.readers.warnings import collecting_warnings
 from tfmp.data.token_cache import in_chunks
-from tfmp.decoding.loaded import LoadedModel, require_n_best
-from tfmp.decoding.translation import Translation, as_one_line
 from tfmp.engines.choosing import choose_inference_runtime
 from tfmp.engines.opening import load_framework
 from tfmp.engines.runtime import ENGINE_NAMES, Runtime
-from tfmp.hardware.cards import survey_cards
+from tfmp.generate.loaded import LoadedModel, require_n_best
+from tfmp.generate.translation import Translation, as_one_line
+from tfmp.hardware.nvml import query_gpus
 from tfmp.logs import format_duration, log
 
 
@@ -43,7 +43,7 @@ class ModelChoice:
     settings: Mapping[str, Any] = field(default_factory=dict)  # top-level config keys
 
     def runtime(self) -> Runtime:
-        return choose_inference_runtime(load_config([], flags=self.settings), self.mixed_precision, survey_cards())
+        return choose_inference_runtime(load_config([], flags=self.settings), self.mixed_precision, query_gpus())
 
     def members(self) -> list[Trained]:
         return open_ensemble(self.model_dirs, self.checkpoint, self.raw_weights)
@@ -128,13 +128,13 @@ def score_files(
     (corpus,), data = files.corpora(model.model_dirs[0])
     are_files = is_rereadable(corpus)
     if are_files:
-        with collecting_doubts():
+        with collecting_warnings():
             sum(1 for _ in read_bare_pairs(corpus, data))
     chunks = in_chunks(read_bare_pairs(corpus, data))
     first = list(itertools.islice(chunks, 1))
     loaded = model.load()
     if are_files:
-        with collecting_doubts():
+        with collecting_warnings():
             loaded.require_scorable(read_bare_pairs(corpus, data), str(corpus), most_tokens)
     done, prefix = 0, loaded.prefix_for(corpus.source_prefix if prefix is None else prefix)
     for chunk in itertools.chain(first, chunks):

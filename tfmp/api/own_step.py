@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from tfmp.checks.judge_step import judge_dtypes, judge_eligible, judge_observed, judge_step_placement
-from tfmp.checks.profile import profile
-from tfmp.checks.verdict import Check, CheckReport
+from tfmp.diagnostics.checks.check_step import check_dtypes, check_eligible, check_observed, check_step_placement
+from tfmp.diagnostics.checks.profile import profile
+from tfmp.diagnostics.checks.verdict import Check, CheckReport
 from tfmp.engines import Runtime, open_engine
 from tfmp.engines.opening import as_guest, choose_backend, loaded_backend
 from tfmp.engines.remedies import cuda_remedy
@@ -39,7 +39,7 @@ def check_step(
     capability = gpus[0].capability if gpus else None
     tf32 = engine.tf32_is_on() and capability is not None and "tf32" in accelerated_precisions(capability)
     used = {placement.device for placement in inspection.placements if placement.device.startswith(device.upper())}
-    eligible = judge_eligible(inspection, tf32, capability, None)
+    eligible = check_eligible(inspection, tf32, capability, None)
 
     def run(calls: int) -> None:
         for _ in range(calls):
@@ -52,9 +52,9 @@ def check_step(
         traced = profile(engine, lambda: run(_TRACED_CALLS), engine.optimized_hlo(compiled, arguments))
     return CheckReport(
         [
-            judge_step_placement(inspection, sorted(used) or [f"{device.upper()}:0"]),
-            judge_dtypes(inspection, None, tf32),
+            check_step_placement(inspection, sorted(used) or [f"{device.upper()}:0"]),
+            check_dtypes(inspection, None, tf32),
             eligible,
-            judge_observed(traced, capability, eligible.status != "skipped" or not inspection.matmuls, None),
+            check_observed(traced, capability, eligible.status != "skipped" or not inspection.matmuls, None),
         ]
     )

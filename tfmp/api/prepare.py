@@ -12,18 +12,18 @@ from tfmp.config.presets import find_config
 from tfmp.data.filters import KEPT, REASONS
 from tfmp.data.identity import is_file_of
 from tfmp.data.readers import read_pairs
-from tfmp.data.readers.doubts import collecting_doubts
+from tfmp.data.readers.warnings import collecting_warnings
 from tfmp.data.tokenizer import given_tokenizer_paths
 from tfmp.errors import InputError
 from tfmp.logs import log
-from tfmp.training.inputs import (
+from tfmp.tasks.seq2seq.inputs import (
     TrainingData,
     prepare_training_data,
     read_eval_sets,
     require_training_data,
     with_run_defaults,
 )
-from tfmp.training.tokenizer_choice import choose_tokenizers
+from tfmp.tasks.seq2seq.tokenizer_choice import choose_tokenizers
 
 
 def prepare(config: Config, rejects: Path | None = None, config_files: Sequence[str] = ()) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def prepare(config: Config, rejects: Path | None = None, config_files: Sequence[
     log.info(f"Tokenizer: {tokenizers.describe()}")
     data = prepare_training_data(config, tokenizers, eval_sets)
     if rejects:
-        with opened_output(rejects) as write, collecting_doubts():
+        with opened_output(rejects) as write, collecting_warnings():
             lines = (json.dumps(entry, ensure_ascii=False) + "\n" for entry in _rejected(config, data))
             while stretch := "".join(itertools.islice(lines, 1000)):
                 write(stretch)

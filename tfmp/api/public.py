@@ -11,10 +11,10 @@ from tfmp.api.benchmark import BenchmarkOptions, benchmark_config, benchmark_mod
 from tfmp.api.check import check_config, check_model
 from tfmp.api.configs import ConfigSource, read_config
 from tfmp.api.train import TrainOptions, TrainResult, train_alone
-from tfmp.benchmarks.model_function import ModelFunction
-from tfmp.benchmarks.table import Benchmark
-from tfmp.checks.verdict import CheckReport
 from tfmp.config import Config
+from tfmp.diagnostics.benchmarks.model_function import ModelFunction
+from tfmp.diagnostics.benchmarks.table import Benchmark
+from tfmp.diagnostics.checks.verdict import CheckReport
 from tfmp.errors import explaining_system_errors
 from tfmp.processes.child import run_job
 

@@ -7,15 +7,15 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from tfmp.api import check as checking
-from tfmp.benchmarks.autotune import Tuning
-from tfmp.benchmarks.baseline import Baseline
-from tfmp.benchmarks.memory import predicted_peak, state_bytes
-from tfmp.benchmarks.workload import Workload, expected_vocabulary
-from tfmp.checks.kernel_comparison import verified_kernels
-from tfmp.checks.verdict import CheckReport
-from tfmp.cluster.team import Team
 from tfmp.config import Config
 from tfmp.data.stream import BatchShape
+from tfmp.diagnostics.benchmarks.autotune import Tuning
+from tfmp.diagnostics.benchmarks.baseline import Baseline
+from tfmp.diagnostics.benchmarks.memory import predicted_peak, state_bytes
+from tfmp.diagnostics.benchmarks.workload import Workload, expected_vocabulary
+from tfmp.diagnostics.checks.kernel_comparison import verified_kernels
+from tfmp.diagnostics.checks.verdict import CheckReport
+from tfmp.distributed.process_group import ProcessGroup
 from tfmp.engines import Runtime, open_engine
 from tfmp.engines.interconnect import SET_UP_SECONDS, interconnect_remedy
 from tfmp.engines.opening import load_framework
@@ -25,8 +25,8 @@ from tfmp.errors import HardwareError, InputError, TfmpError
 from tfmp.logs import log, waiting_for
 from tfmp.processes.background import in_background
 from tfmp.processes.side_by_side import SideBySide
+from tfmp.training.kernel_choice import KernelChoice, choose_kernels
 from tfmp.training.plan import Plan
-from tfmp.training.step.kernel_choice import KernelChoice, choose_kernels
 from tfmp.watchdog import time_limit
 
 if TYPE_CHECKING:
@@ -36,12 +36,14 @@ if TYPE_CHECKING:
 class Startup:
     """Making one starts the GPU check and the kernels' comparison, which need no data."""
 
-    def __init__(self, config: Config, runtime: Runtime, processes: SideBySide, team: Team, checks: bool) -> None:
-        self._runtime, self._processes, self._team = runtime, processes, team
-        choose_kernels(config, runtime, processes.survey)  # refuses settings that cannot work, before any waiting
+    def __init__(
+        self, config: Config, runtime: Runtime, processes: SideBySide, process_group: ProcessGroup, checks: bool
+    ) -> None:
+        self._runtime, self._processes, self._process_group = runtime, processes, process_group
+        choose_kernels(config, runtime, processes.gpu_query)  # refuses settings that cannot work, before any waiting
         self._checks, self._report = checks, None
         if checks and runtime.device == "gpu":
-            _require_passed(CheckReport(checking.library_faults(runtime, processes.survey)))  # loading could crash
+            _require_passed(CheckReport(checking.library_faults(runtime, processes.gpu_query)))  # loading could crash
             log.info("Checking the GPU (--nocheck skips this)")
             self._report = in_background(lambda: CheckReport(checking.quick_checks(runtime, processes)))
         self._expected = functools.cache(lambda: expected_vocabulary(config))
@@ -50,31 +52,33 @@ class Startup:
 
     def build_step(self, plan: Plan, wants_baseline: bool) -> tuple["TrainingStep", BatchShape, dict[str, Any] | None]:
         """The step on the devices, the shape of an update over all workers, and the fp32 baseline."""
-        runtime, processes, team = self._runtime, self._processes, self._team
-        workload = Workload.of(plan.config, runtime, plan.tokenizers.vocabulary, plan.cache_folder, team.size)
+        runtime, processes, process_group = self._runtime, self._processes, self._process_group
+        workload = Workload.of(plan.config, runtime, plan.tokenizers.vocabulary, plan.cache_folder, process_group.size)
         with self._blaming_a_failed_check():
             if self._checks and runtime.precision == "fp16" and plan.stored and plan.manifest.progress.step == 0:
                 checking.require_fp16_range(workload, processes)
             baseline = self._start_baseline(workload) if wants_baseline else None
             load_framework(runtime.backend)
-            workload = replace(workload, kernels=_fused_on_every_worker(self._kernels_for(workload), team))
-            tuning = Tuning(workload, processes, plan.run.path / "autotune.json") if team.is_chief else None
-            step = self._step_beside_others(plan, tuning.likeliest) if tuning and team.size == 1 else None
+            workload = replace(workload, kernels=_fused_on_every_worker(self._kernels_for(workload), process_group))
+            tuning = Tuning(workload, processes, plan.run.path / "autotune.json") if process_group.is_chief else None
+            step = self._step_beside_others(plan, tuning.likeliest) if tuning and process_group.size == 1 else None
         self.passed_checks()
         workload = tuning.result() if tuning else workload
-        shape = BatchShape(**team.from_chief(asdict(workload.shape)) | {"replicas": runtime.replicas * team.size})
+        shape = BatchShape(
+            **process_group.from_chief(asdict(workload.shape)) | {"replicas": runtime.replicas * process_group.size}
+        )
         measured = baseline.result(workload.shape) if baseline else None
         processes.close()  # a trial that autotune did not need may still hold memory
         if step is None:
-            if team.size > 1:
+            if process_group.size > 1:
                 patience = plan.config.train.worker_timeout + 60  # so that the supervisor is the one to explain a loss
-                runtime = replace(runtime, peers=Peers(team.server_addresses(), team.index, patience))
+                runtime = replace(runtime, peers=Peers(process_group.server_addresses(), process_group.index, patience))
             step = _load_step(plan, replace(workload, runtime=runtime))
         return step, shape, measured
 
     def _kernels_for(self, workload: Workload) -> KernelChoice:
         """A small corpus or new characters give another vocabulary than was expected. The loss depends on it."""
-        with suppress(InputError):  # a parent or a file that is gone, where the run has its own copy
+        with suppress(InputError):  # a base model or a file that is gone, where the run has its own copy
             choice = self._kernels.result()
             if self._expected().target_size == workload.vocabulary.target_size:
                 return choice
@@ -83,19 +87,21 @@ class Startup:
     def _start_baseline(self, workload: Workload) -> Baseline | None:
         if self._runtime.precision == "fp32":
             return None
-        if self._team.size > 1:
+        if self._process_group.size > 1:
             log.info("Baseline:  none, as fp32 is timed on one machine only; `tfmp benchmark` gives the speed-up there")
             return None
         return Baseline(workload, self._processes)
 
     def _step_beside_others(self, plan: Plan, likeliest: Workload) -> "TrainingStep | None":
-        """Loads and traces the step while the others work, where the card has room for that."""
+        """Loads and traces the step while the others work, where the GPU has room for that."""
         processes = self._processes
-        seat = processes.seat_for_caller(state_bytes(likeliest), predicted_peak(likeliest))
-        if seat is None:
+        memory_share = processes.share_for_caller(state_bytes(likeliest), predicted_peak(likeliest))
+        if memory_share is None:
             return None
-        with seat.compiling():
-            step = _load_step(plan, replace(likeliest, runtime=replace(seat.limit(self._runtime), shares_card=True)))
+        with memory_share.compiling():
+            step = _load_step(
+                plan, replace(likeliest, runtime=replace(memory_share.limit(self._runtime), shares_gpu=True))
+            )
             with waiting_for("the training step to compile"):
                 step.prepare(likeliest.shape)
         return step
@@ -127,9 +133,9 @@ def _require_passed(report: CheckReport) -> None:
         raise HardwareError(f"The GPU check failed (--nocheck skips it).\n{failed}")
 
 
-def _fused_on_every_worker(own: KernelChoice, team: Team) -> KernelChoice:
+def _fused_on_every_worker(own: KernelChoice, process_group: ProcessGroup) -> KernelChoice:
     """So that all run one program, and the chief's log is true of them all."""
-    for worker, reasons in enumerate(team.gather(dict(own.reasons))):
+    for worker, reasons in enumerate(process_group.gather(dict(own.reasons))):
         own = own.without({operation: f"on worker {worker} {reason}" for operation, reason in reasons.items()})
     return own
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from tfmp.api.averaging import average_after_training
 from tfmp.api.startup import Startup
 from tfmp.checkpoints.run_directory import RunDirectory
-from tfmp.cluster.membership import Membership, find_membership, refuse_unasked_cluster
-from tfmp.cluster.supervisor import run_as_worker
-from tfmp.cluster.team import Team
 from tfmp.config import Config
 from tfmp.data.identity import is_present
+from tfmp.distributed.membership import Membership, find_membership, refuse_unasked_cluster
+from tfmp.distributed.process_group import ProcessGroup
+from tfmp.distributed.supervisor import run_as_worker
 from tfmp.engines import choosing
 from tfmp.errors import InputError, StoppedError
-from tfmp.hardware import cards
+from tfmp.hardware import nvml
 from tfmp.logs import log, waiting_for
 from tfmp.processes.side_by_side import SideBySide
 from tfmp.training.agreement import require_same_settings, require_same_start
@@ -58,31 +58,33 @@ def train_in_cluster(config: Config, options: TrainOptions, cluster: ClusterOpti
         return 0
     if member.index:
         log.setLevel(logging.WARNING)
-    ending = run_as_worker(member, model_dir, config.train.worker_timeout, lambda team: _train(config, options, team))
+    ending = run_as_worker(
+        member, model_dir, config.train.worker_timeout, lambda process_group: _train(config, options, process_group)
+    )
     if ending.code:
         log.log(logging.INFO if ending.code == StoppedError.exit_code else logging.ERROR, ending.message)
     return ending.code
 
 
 def train_alone(config: Config, options: TrainOptions) -> TrainResult:
-    return _train(config, options, Team())
+    return _train(config, options, ProcessGroup())
 
 
-def _train(config: Config, options: TrainOptions, team: Team) -> TrainResult:
-    directory, survey = _run_directory(config), cards.survey_cards()
-    runtime, mixed_reason = choosing.choose_runtime(config, options.mixed_precision, survey, team.size)
+def _train(config: Config, options: TrainOptions, process_group: ProcessGroup) -> TrainResult:
+    directory, gpu_query = _run_directory(config), nvml.query_gpus()
+    runtime, mixed_reason = choosing.choose_runtime(config, options.mixed_precision, gpu_query, process_group.size)
     config = config.model_copy(update={"precision": runtime.precision})
-    require_same_settings(team, config, runtime, options.with_eval)
-    with SideBySide(runtime, survey) as processes, ExitStack() as stack:
-        startup = Startup(config, runtime, processes, team, options.check)
+    require_same_settings(process_group, config, runtime, options.with_eval)
+    with SideBySide(runtime, gpu_query) as processes, ExitStack() as stack:
+        startup = Startup(config, runtime, processes, process_group, options.check)
         if runtime.device == "gpu" and not all(is_present(corpus, config.data) for corpus in config.data.train):
             startup.passed_checks()  # a download can take hours
-        if team.is_chief:
+        if process_group.is_chief:
             stack.enter_context(directory.locked())
-        team.wait_for_all()  # nobody reads a run that another job is still writing
+        process_group.wait_for_all()  # nobody reads a run that another job is still writing
         with waiting_for("the data and the checkpoint" if directory.steps() else "the data"):
             plan = plan_run(config, directory, options.with_eval)
-        require_same_start(team, plan)
+        require_same_start(process_group, plan)
         step = plan.manifest.progress.step
         if (reason := plan.reason_to_stop()) and not plan.manifest.progress.is_evaluation_due:
             refuse_changes_to_finished(directory, config, reason)
@@ -93,9 +95,9 @@ def _train(config: Config, options: TrainOptions, team: Team) -> TrainResult:
             training_step, shape, baseline = startup.build_step(plan, options.baseline)
             from tfmp.training.run import Preflight, train
 
-            preflight = Preflight(shape, survey, mixed_reason, startup.passed_checks(), baseline)
-            step = train(plan, training_step, preflight, team, options.profile_steps).step
-        if team.is_chief:  # with nothing to do too, in case a kill came between the last save and the average
+            preflight = Preflight(shape, gpu_query, mixed_reason, startup.passed_checks(), baseline)
+            step = train(plan, training_step, preflight, process_group, options.profile_steps).step
+        if process_group.is_chief:  # with nothing to do too, in case a kill came between the last save and the average
             average_after_training(directory, config.train.average_last, runtime)
         return TrainResult(directory.path, step)
 

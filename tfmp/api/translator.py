@@ -8,12 +8,12 @@ from typing import TypedDict, Unpack
 
 from tfmp.checkpoints.trained import open_ensemble
 from tfmp.config import load_config
-from tfmp.decoding.loaded import LoadedModel, require_n_best
-from tfmp.decoding.translation import Translation
 from tfmp.engines.choosing import choose_inference_runtime
 from tfmp.engines.opening import as_guest, loaded_backend
 from tfmp.errors import InputError, explaining_system_errors
-from tfmp.hardware.cards import survey_cards
+from tfmp.generate.loaded import LoadedModel, require_n_best
+from tfmp.generate.translation import Translation
+from tfmp.hardware.nvml import query_gpus
 
 
 class SearchOptions(TypedDict, total=False):
@@ -51,7 +51,7 @@ class Translator:
             raise InputError("The list of run directories is empty. Give at least one.")
         wishes = {"backend": backend or loaded_backend(), "device": device, "precision": precision}
         with explaining_system_errors(), as_guest():
-            runtime = choose_inference_runtime(load_config([], flags=wishes), False, survey_cards())
+            runtime = choose_inference_runtime(load_config([], flags=wishes), False, query_gpus())
             choice = None if checkpoint is None else str(checkpoint)
             members = open_ensemble(list(map(Path, folders)), choice, raw_weights)
             self._loaded = LoadedModel(members, runtime, configure=False)

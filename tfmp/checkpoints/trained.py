@@ -52,7 +52,7 @@ def open_ensemble(model_dirs: Sequence[Path], choice: str | None, raw_weights: b
             raise InputError(
                 f"The models of an ensemble must share one tokenizer, and {member.description} has another than "
                 f"{first.description}. Train the others with the first's, as `data.sentencepiece_model`, or fine-tune "
-                "them from one parent."
+                "them from one base model."
             )
     return members
 

@@ -8,8 +8,8 @@ from tfmp.errors import InputError
 from tfmp.precisions import PRECISIONS
 
 if TYPE_CHECKING:
-    from tfmp.benchmarks.model_function import ModelFunction
     from tfmp.config import Config
+    from tfmp.diagnostics.benchmarks.model_function import ModelFunction
 
 _CONFIG_FLAGS = ("model_dir", "seed", "precision", "tf32", "backend", "device", "num_gpus")
 
@@ -135,7 +135,7 @@ def config_from(options: argparse.Namespace) -> "Config":
 
 
 def model_function_from(options: argparse.Namespace) -> "ModelFunction | None":
-    from tfmp.benchmarks.model_function import ModelFunction
+    from tfmp.diagnostics.benchmarks.model_function import ModelFunction
 
     if options.model and options.config:
         raise InputError("--model and --config each name a model. Pass one of them.")

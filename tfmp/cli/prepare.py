@@ -19,11 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     config = config_from(options)
     from tfmp.api.prepare import first_pairs, prepare
-    from tfmp.data.survey import describe_survey
+    from tfmp.data.statistics import describe_statistics
 
     if options.show:
         for source, target in first_pairs(config, options.show):
             print(json.dumps({"source": source, "target": target}, ensure_ascii=False))
     else:
         report = prepare(config, options.rejects, options.config)
-        print(json.dumps(report, indent=1) if options.json else describe_survey(report))
+        print(json.dumps(report, indent=1) if options.json else describe_statistics(report))

@@ -9,7 +9,7 @@ from tfmp.cli.inference import add_model_flags, add_search_flags, model_choice, 
 from tfmp.cli.options import Once, positive
 
 if TYPE_CHECKING:
-    from tfmp.decoding.translation import Translation
+    from tfmp.generate.translation import Translation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

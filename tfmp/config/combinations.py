@@ -50,7 +50,7 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
 
 
 def dropout_conflicts(config: Config) -> Iterator[Problem]:
-    """These can also arise once a fine-tuned run has inherited its parent's rates."""
+    """These can also arise once a fine-tuned run has inherited its base model's rates."""
     model = config.model
     has_dropout = model.dropout or model.attention_dropout or (model.type != "lstm" and model.ffn_dropout)
     if config.train.rdrop_weight and not has_dropout:

@@ -169,7 +169,7 @@ class DataConfig(Section):
     target_vocabulary: Path | None = _key(None, "A file of the target's tokens, in the same form.")
     token_table: Path | None = _key(None, "The ids of an imported model's tokens, as `tfmp import_hf` writes them.")
     extend_vocabulary: bool = _key(
-        False, "With `train.init_from`, add the characters and special tokens that the parent's tokenizer lacks."
+        False, "With `train.init_from`, add the characters and special tokens that the base model's tokenizer lacks."
     )
     source_end_token: bool = _key(True, "Whether the source ends with the end token.")
     max_length: Length = _key(

@@ -102,9 +102,9 @@ def prepare_dataset(data: DataConfig, tokenizers: Tokenizers, eval_texts: Sequen
     dataset = Dataset(open_tokenized(folder), data, eval_texts)
     for corpus, part, kept in zip(data.train, dataset.corpus.parts, dataset.kept_by_part, strict=True):
         if not len(kept):
-            doubts = "".join(f"\n{doubt}" for doubt in part.doubts_about(corpus))
+            warnings = "".join(f"\n{warn}" for warn in part.warnings_about(corpus))
             raise InputError(
                 f"No pair is left of {corpus}: in all, {dataset.describe_counts()}. "
-                f"{dataset.remedy_for_drops()}{doubts}"
+                f"{dataset.remedy_for_drops()}{warnings}"
             )
     return dataset, folder

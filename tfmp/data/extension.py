@@ -1,10 +1,10 @@
-"""Adds to a parent's tokenizer what a new corpus needs. Every old token keeps its id."""
+"""Adds to a base model's tokenizer what a new corpus needs. Every old token keeps its id."""
 
 from collections.abc import Callable, Iterable, Sequence
 
 from tfmp.config import DataConfig
 from tfmp.data.readers import read_pairs
-from tfmp.data.readers.doubts import collecting_doubts
+from tfmp.data.readers.warnings import collecting_warnings
 from tfmp.data.token_cache import in_chunks
 from tfmp.data.token_table import TABLE_FILE, dump_tables
 from tfmp.data.tokenizer import SHARED_MODEL, SPACE_MARK, Tokenizer, Tokenizers, piece_messages
@@ -14,24 +14,22 @@ _SIDES = ("source", "target")
 _SHOWN = 12
 
 
-def extend_tokenizers(parent: Tokenizers, data: DataConfig) -> Tokenizers:
+def extend_tokenizers(base: Tokenizers, data: DataConfig) -> Tokenizers:
     """First SentencePiece gets a piece for each character, and then any list of ids gets the pieces that it lacks."""
-    is_joint = parent.source.tokens == parent.target.tokens  # as a shared embedding needs them to stay
-    files, sides = dict(parent.files), (parent.source, parent.target)
+    is_joint = base.source.tokens == base.target.tokens  # as a shared embedding needs them to stay
+    files, sides = dict(base.files), (base.source, base.target)
     tags = [token for token in data.special_tokens if not all(side.keeps_whole(token) for side in sides)]
-    characters = _collect(parent, data, is_joint, lambda side, texts: "".join(side.normalize(texts)))
+    characters = _collect(base, data, is_joint, lambda side, texts: "".join(side.normalize(texts)))
     for name, side, found in zip(_SIDES, sides, characters, strict=True):
         if side.model:
             file = SHARED_MODEL if SHARED_MODEL in files else f"{name}.{SHARED_MODEL}"
             files[file] = _with_pieces(files[file], found - {"\0", SPACE_MARK}, [] if side.table else tags)
-    if parent.target.ids is not None:
-        files = _with_tokens(Tokenizers(files, parent.source_end_token), data, is_joint, tags)
-    extended = Tokenizers(files, parent.source_end_token)
-    added = dict.fromkeys(
-        [*extended.source.tokens[len(parent.source) :], *extended.target.tokens[len(parent.target) :]]
-    )
+    if base.target.ids is not None:
+        files = _with_tokens(Tokenizers(files, base.source_end_token), data, is_joint, tags)
+    extended = Tokenizers(files, base.source_end_token)
+    added = dict.fromkeys([*extended.source.tokens[len(base.source) :], *extended.target.tokens[len(base.target) :]])
     shown = f": {' '.join(list(added)[:_SHOWN])!r}{' and more' * (len(added) > _SHOWN)}" if added else ""
-    log.info(f"Extended:  the parent's vocabulary by {len(added):,} token(s){shown}")
+    log.info(f"Extended:  the base model's vocabulary by {len(added):,} token(s){shown}")
     return extended
 
 
@@ -40,7 +38,7 @@ def _collect(
 ) -> list[set[str]]:
     """For each side, what `items` finds in its training text."""
     found: list[set[str]] = [set(), set()]
-    with progress_bar("Reading text to extend the vocabulary") as advance, collecting_doubts():
+    with progress_bar("Reading text to extend the vocabulary") as advance, collecting_warnings():
         for chunk in (chunk for corpus in data.train for chunk in in_chunks(read_pairs(corpus, data))):
             for index, side in enumerate((tokenizers.source, tokenizers.target)):
                 found[index].update(items(side, [pair[index] for pair in chunk if pair[index].strip()] or [""]))

@@ -15,7 +15,7 @@ from tfmp.data.filters import text_hashes
 from tfmp.data.identity import corpus_digest
 from tfmp.data.markers import MarkerFinder
 from tfmp.data.readers import read_bare_pairs, with_prefix
-from tfmp.data.readers.doubts import collecting_doubts
+from tfmp.data.readers.warnings import collecting_warnings
 from tfmp.data.tokenized import Part, Sentences, TokenizedCorpus
 from tfmp.data.tokenizer import Tokenizer, Tokenizers
 from tfmp.files import atomic_directory, cache_root, digest_of, file_lock, file_sha256
@@ -105,7 +105,7 @@ def _tokenize(folder: Path, corpus: Corpus, data: DataConfig, tokenizers: Tokeni
     with ExitStack() as stack:
         streams = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
         advance = stack.enter_context(progress_bar("Tokenising"))
-        doubts = stack.enter_context(collecting_doubts())
+        warnings = stack.enter_context(collecting_warnings())
         for bare in in_chunks(read_bare_pairs(corpus, data)):
             chunk = [with_prefix(pair, part.prefix) for pair in bare]
             markers.add(bare)
@@ -132,7 +132,7 @@ def _tokenize(folder: Path, corpus: Corpus, data: DataConfig, tokenizers: Tokeni
             advance(len(chunk))
     sources, targets = (_map(folder / f"{side}.hashes", "uint64") for side in _SIDES)
     markers.found(sources, targets).tofile(folder / "marked")
-    part.remember_doubts(doubts, corpus)
+    part.remember_warnings(warnings, corpus)
     part.digest = _digest_of(folder, _ID_FILES)
     return part
 

@@ -46,17 +46,19 @@ class Part:
     truncated: int = 0
     prefix: str = ""
     prefix_tokens: int = 0
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
-    def remember_doubts(self, doubts: list[str], corpus: Corpus) -> None:
+    def remember_warnings(self, warnings: list[str], corpus: Corpus) -> None:
         """Without the files' names, since a file that is moved keeps its place in the cache."""
         for key in sorted(_PATH_KEYS, key=lambda key: -len(str(getattr(corpus, key)))):
             if path := getattr(corpus, key):
-                doubts = [doubt.replace(str(path), f"\0{key}") for doubt in doubts]
-        self.doubts = doubts
+                warnings = [warn.replace(str(path), f"\0{key}") for warn in warnings]
+        self.warnings = warnings
 
-    def doubts_about(self, corpus: Corpus) -> list[str]:
-        return [re.sub(f"\0({'|'.join(_PATH_KEYS)})", lambda key: str(getattr(corpus, key[1])), d) for d in self.doubts]
+    def warnings_about(self, corpus: Corpus) -> list[str]:
+        return [
+            re.sub(f"\0({'|'.join(_PATH_KEYS)})", lambda key: str(getattr(corpus, key[1])), d) for d in self.warnings
+        ]
 
 
 @dataclass(frozen=True)

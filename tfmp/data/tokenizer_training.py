@@ -15,7 +15,7 @@ import sentencepiece
 from tfmp.config import DataConfig
 from tfmp.data.identity import corpus_digest
 from tfmp.data.readers import read_pairs
-from tfmp.data.readers.doubts import collecting_doubts
+from tfmp.data.readers.warnings import collecting_warnings
 from tfmp.data.tokenizer import SHARED_MODEL, Tokenizer, Tokenizers, given_tokenizer_paths, read_tokenizer_files
 from tfmp.errors import InputError
 from tfmp.files import cache_root, digest_of, file_lock, write_atomically
@@ -82,7 +82,7 @@ def _sample(data: DataConfig) -> list[str]:
     sample: list[str] = []
     most, characters = _SAMPLE_SENTENCES, 0
     # The readers' doubts are told when the corpus is tokenised.
-    with progress_bar("Reading text for SentencePiece") as advance, collecting_doubts():
+    with progress_bar("Reading text for SentencePiece") as advance, collecting_warnings():
         for seen, sentence in enumerate(_sentences(data), 1):
             if len(sample) < most:
                 sample.append(sentence)

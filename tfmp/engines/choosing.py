@@ -6,7 +6,7 @@ from tfmp.config import Config
 from tfmp.engines.opening import choose_backend
 from tfmp.engines.runtime import Runtime
 from tfmp.errors import HardwareError, InputError
-from tfmp.hardware.cards import Survey, cuda_capabilities
+from tfmp.hardware.nvml import GpuQuery, cuda_capabilities
 from tfmp.hardware.peaks import accelerated_precisions, first_capability
 from tfmp.logs import log
 from tfmp.precisions import PRECISIONS
@@ -14,15 +14,15 @@ from tfmp.precisions import PRECISIONS
 Capability = tuple[int, int]
 
 
-def visible_capabilities(survey: Survey) -> list[Capability]:
-    known = [card.capability for card in survey.cards if card.capability]
-    return cuda_capabilities() if survey.problem or len(known) < len(survey.cards) else known
+def visible_capabilities(gpu_query: GpuQuery) -> list[Capability]:
+    known = [gpu.capability for gpu in gpu_query.gpus if gpu.capability]
+    return cuda_capabilities() if gpu_query.problem or len(known) < len(gpu_query.gpus) else known
 
 
-def choose_runtime(config: Config, mixed: bool, survey: Survey, workers: int = 1) -> tuple[Runtime, str]:
+def choose_runtime(config: Config, mixed: bool, gpu_query: GpuQuery, workers: int = 1) -> tuple[Runtime, str]:
     """The runtime, and why it has its precision if `mixed` chose that."""
     backend = choose_backend(config.backend)
-    capabilities = [] if config.device == "cpu" else visible_capabilities(survey)
+    capabilities = [] if config.device == "cpu" else visible_capabilities(gpu_query)
     replicas = (len(capabilities) or 1) if config.num_gpus == "all" else config.num_gpus
     oldest = min(capabilities[:replicas], default=None)
     precision, reason = str(config.precision), ""
@@ -34,7 +34,7 @@ def choose_runtime(config: Config, mixed: bool, survey: Survey, workers: int = 1
         raise InputError("fp8 needs Triton kernels, which a CPU cannot run. Use a GPU, or --precision bf16.")
 
     if config.device != "cpu" and oldest is None:
-        _refuse_cpu_unless_plain(config, precision, mixed, survey)
+        _refuse_cpu_unless_plain(config, precision, mixed, gpu_query)
     if oldest is not None:
         _refuse_what_gpus_lack(precision, oldest, len(capabilities), replicas)
     if workers > 1 and replicas > 1 and oldest is None and backend == "tensorflow":
@@ -51,27 +51,27 @@ def choose_runtime(config: Config, mixed: bool, survey: Survey, workers: int = 1
     return runtime, reason
 
 
-def choose_inference_runtime(config: Config, mixed: bool, survey: Survey) -> Runtime:
+def choose_inference_runtime(config: Config, mixed: bool, gpu_query: GpuQuery) -> Runtime:
     if config.precision == "fp8":
         log.warning("fp8 is for training only, so this runs in bf16, as evaluation in an fp8 run does.")
         config = config.model_copy(update={"precision": "bf16"})
-    return choose_runtime(config, mixed, survey)[0]
+    return choose_runtime(config, mixed, gpu_query)[0]
 
 
-def choose_own_model_runtime(config: Config, mixed: bool, survey: Survey) -> Runtime:
+def choose_own_model_runtime(config: Config, mixed: bool, gpu_query: GpuQuery) -> Runtime:
     if config.precision == "fp8":
         raise InputError("fp8 needs tfmp's own kernels, so it cannot run your model. Choose fp16 or bf16.")
     is_several = config.num_gpus != "all" and config.num_gpus > 1
-    if is_several or (runtime := choose_runtime(config, mixed, survey)[0]).replicas > 1:
+    if is_several or (runtime := choose_runtime(config, mixed, gpu_query)[0]).replicas > 1:
         raise InputError("Your own model is measured on one GPU. Leave out --num_gpus.")
     return runtime
 
 
-def explain_no_gpu(survey: Survey) -> str:
-    if survey.installed and not survey.problem:
+def explain_no_gpu(gpu_query: GpuQuery) -> str:
+    if gpu_query.installed and not gpu_query.problem:
         setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return f"CUDA_VISIBLE_DEVICES={setting!r} hides all {survey.installed} of this machine's GPUs"
-    return survey.problem or "NVML lists no card"
+        return f"CUDA_VISIBLE_DEVICES={setting!r} hides all {gpu_query.installed} of this machine's GPUs"
+    return gpu_query.problem or "NVML lists no GPU"
 
 
 def _mixed_precision_for(capability: Capability | None) -> tuple[str, str]:
@@ -83,7 +83,7 @@ def _mixed_precision_for(capability: Capability | None) -> tuple[str, str]:
     return "fp16", f"{version} does not accelerate bf16"
 
 
-def _refuse_cpu_unless_plain(config: Config, precision: str, mixed: bool, survey: Survey) -> None:
+def _refuse_cpu_unless_plain(config: Config, precision: str, mixed: bool, gpu_query: GpuQuery) -> None:
     wishes = {
         "--mixed_precision": mixed,
         f"Precision {precision}": precision != "fp32",
@@ -92,7 +92,7 @@ def _refuse_cpu_unless_plain(config: Config, precision: str, mixed: bool, survey
     }
     for wish in (name for name, is_asked in wishes.items() if is_asked):
         raise HardwareError(
-            f"{wish} needs a GPU, and there is none to use: {explain_no_gpu(survey)}. "
+            f"{wish} needs a GPU, and there is none to use: {explain_no_gpu(gpu_query)}. "
             "Check that nvidia-smi lists one, or pass --device cpu to emulate it on the CPU, slowly."
         )
 
@@ -105,5 +105,5 @@ def _refuse_what_gpus_lack(precision: str, oldest: Capability, visible: int, wan
     if precision not in ("fp32", "fp16", *accelerated_precisions(oldest)):
         raise HardwareError(
             f"{precision} needs compute capability {first_capability(precision)}, and this GPU has "
-            f"{oldest[0]}.{oldest[1]}. Use --mixed_precision with no other precision set, which picks for the card."
+            f"{oldest[0]}.{oldest[1]}. Use --mixed_precision with no other precision set, which picks for the GPU."
         )

@@ -22,7 +22,7 @@ class Runtime:
     precision: str = "fp32"
     tf32: bool = False
     xla: bool = False
-    shares_card: bool = False  # take GPU memory as needed, not all at once
+    shares_gpu: bool = False  # take GPU memory as needed, not all at once
     peers: Peers | None = None
     xla_for_training: bool = False  # even without `xla`
     memory_limit: int | None = None  # the bytes that the allocator may take on each GPU, if not the framework's choice

@@ -23,7 +23,7 @@ def export_huggingface(trained: Trained, folder: Path) -> None:
         "eos_token_id": target.end_id,
         "pad_token_id": target.tokens.index(_PADDING),
     }
-    settings = family.their_settings(config.model, tokenizers, longest)
+    settings = family.hf_settings(config.model, tokenizers, longest)
     header: dict[str, Any] = {
         "model_type": family.model_type,
         "architectures": [family.architecture],
@@ -92,10 +92,8 @@ def _family_of(trained: Trained) -> Family:
 
 def _write_weights(trained: Trained, family: Family, are_tied: bool, path: Path) -> None:
     """Where config.json does not tie the tables, each is written under all of its names."""
-    theirs: Arrays = {}
+    hf: Arrays = {}
     for weight in family.weights(trained.config.model, trained.tokenizers.vocabulary):
         parts = weight.split(trained.weights[weight.ours])
-        theirs |= dict(zip(weight.theirs, parts, strict=True)) | dict.fromkeys(
-            () if are_tied else weight.copies, parts[0]
-        )
-    write_arrays(theirs, path, {"format": "pt"})
+        hf |= dict(zip(weight.hf, parts, strict=True)) | dict.fromkeys(() if are_tied else weight.copies, parts[0])
+    write_arrays(hf, path, {"format": "pt"})

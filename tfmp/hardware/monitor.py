@@ -1,4 +1,4 @@
-"""Samples NVML in the background. A reading that the card cannot give is None, and never an error."""
+"""Samples NVML in the background. A reading that the GPU cannot give is None, and never an error."""
 
 import statistics
 import threading
@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from tfmp.hardware.cards import Card, Survey, process_count, query, throttle_reasons
+from tfmp.hardware.nvml import GpuInfo, GpuQuery, process_count, query, throttle_reasons
 from tfmp.logs import log
 
 _SAMPLE_SECONDS = 0.25
@@ -17,7 +17,7 @@ _LAGGING_SAMPLES = 4  # NVML averages over up to a second, so these still show w
 
 @dataclass(frozen=True)
 class GpuReading:
-    """One card over one window. Shares run from 0 to 1."""
+    """One GPU over one window. Shares run from 0 to 1."""
 
     index: int
     name: str
@@ -31,30 +31,30 @@ class GpuReading:
 
 
 class GpuMonitor:
-    """Watches the first `count` visible cards, from a process that has opened them."""
+    """Watches the first `count` visible GPUs, from a process that has opened them."""
 
-    def __init__(self, survey: Survey, count: int) -> None:
-        self._cards = [_WatchedCard(card) for card in survey.cards[:count]]
+    def __init__(self, gpu_query: GpuQuery, count: int) -> None:
+        self._gpus = [_WatchedGpu(gpu) for gpu in gpu_query.gpus[:count]]
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._has_warned = False
         self._thread = threading.Thread(target=self._sample_until_closed, name="tfmp-nvml", daemon=True)
-        if self._cards:
+        if self._gpus:
             self._thread.start()
         elif count:
-            log.warning(f"{survey.problem or 'NVML sees no card'}, so GPU readings will be null.")
+            log.warning(f"{gpu_query.problem or 'NVML sees no GPU'}, so GPU readings will be null.")
 
     def restart(self) -> None:
         """Begins a window, forgetting whatever came before it."""
         with self._lock:
-            for card in self._cards:
-                card.restart()
+            for gpu in self._gpus:
+                gpu.restart()
 
     def read(self) -> list[GpuReading] | None:
         """The window since the last restart."""
         with self._lock:
-            readings = [card.read() for card in self._cards]
-        missing = sorted({name for card in self._cards for name in card.unsupported})
+            readings = [gpu.read() for gpu in self._gpus]
+        missing = sorted({name for gpu in self._gpus for name in gpu.unsupported})
         if missing and not self._has_warned:
             self._has_warned = True
             log.warning(f"NVML does not report {', '.join(missing)} here, so that will be null.")
@@ -68,15 +68,15 @@ class GpuMonitor:
     def _sample_until_closed(self) -> None:
         while not self._closed.wait(_SAMPLE_SECONDS):
             with self._lock:
-                for card in self._cards:
-                    card.sample()
+                for gpu in self._gpus:
+                    gpu.sample()
 
 
-class _WatchedCard:
-    def __init__(self, card: Card) -> None:
+class _WatchedGpu:
+    def __init__(self, gpu: GpuInfo) -> None:
         self.unsupported: set[str] = set()
-        self._card = card
-        self._handle = query(pynvml.nvmlDeviceGetHandleByIndex, card.index)
+        self._gpu = gpu
+        self._handle = query(pynvml.nvmlDeviceGetHandleByIndex, gpu.index)
         self._tensor_counter = _TensorCounter(self._handle)
         self._samples: dict[str, list[Any]] = {}
         self.restart()
@@ -106,8 +106,8 @@ class _WatchedCard:
         busy, memory, milliwatts, throttling, processes = self._samples.values()
         settled = busy[_LAGGING_SAMPLES:]
         return GpuReading(
-            index=self._card.index,
-            name=self._card.name,
+            index=self._gpu.index,
+            name=self._gpu.name,
             utilization=_mean(settled or busy[-1:], 100),
             utilization_min=min(settled) / 100 if settled else None,
             tensor_activity=self._tensor_counter.read(),
@@ -119,7 +119,7 @@ class _WatchedCard:
 
 
 class _TensorCounter:
-    """The share of cycles in which tensor cores worked, on cards with NVML's GPM (Hopper and newer)."""
+    """The share of cycles in which tensor cores worked, on GPUs with NVML's GPM (Hopper and newer)."""
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
@@ -159,7 +159,7 @@ def tokens_per_joule(tokens_per_s: float | None, readings: Sequence[GpuReading] 
 
 
 def describe_readings(readings: Sequence[GpuReading]) -> str:
-    """One short phrase for a log line: the mean over cards, and the lowest moment of any."""
+    """One short phrase for a log line: the mean over GPUs, and the lowest moment of any."""
     parts = []
     busy = [r.utilization for r in readings if r.utilization is not None]
     if busy:

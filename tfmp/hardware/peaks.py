@@ -1,4 +1,4 @@
-"""What each card can do, from NVIDIA's data sheets. An unknown card gets no figure."""
+"""What each GPU can do, from NVIDIA's data sheets. An unknown GPU gets no figure."""
 
 import re
 from collections.abc import Sequence
@@ -39,16 +39,16 @@ def first_capability(precision: str) -> str:
     return ".".join(map(str, PRECISIONS[precision].first_capability))
 
 
-def peak_flops(card_name: str, precision: str) -> float | None:
-    if "MIG" in card_name:
+def peak_flops(gpu_name: str, precision: str) -> float | None:
+    if "MIG" in gpu_name:
         return None
     for pattern, peaks in _PEAKS.items():
-        if re.search(rf"\b(?:{pattern})\b", card_name):
+        if re.search(rf"\b(?:{pattern})\b", gpu_name):
             teraflops = peaks[{"fp32": 0, "tf32": 1, "fp16": 2, "bf16": 2, "fp8": 3}[precision]]
             return teraflops * 1e12 if teraflops else None
     return None
 
 
-def total_peak_flops(card_names: Sequence[str], precision: str) -> float | None:
-    peaks = [peak for name in card_names if (peak := peak_flops(name, precision))]
-    return sum(peaks) if peaks and len(peaks) == len(card_names) else None
+def total_peak_flops(gpu_names: Sequence[str], precision: str) -> float | None:
+    peaks = [peak for name in gpu_names if (peak := peak_flops(name, precision))]
+    return sum(peaks) if peaks and len(peaks) == len(gpu_names) else None

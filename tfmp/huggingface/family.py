@@ -21,7 +21,7 @@ class Weight:
     """One of tfmp's weights, and those of `transformers` that lie side by side in it, each of that shape."""
 
     ours: str
-    theirs: tuple[str, ...]
+    hf: tuple[str, ...]
     shape: tuple[int, ...]
     copies: tuple[str, ...] = ()  # other names under which a checkpoint may hold a tied table
 
@@ -36,46 +36,44 @@ class Weight:
     def split(self, whole: np.ndarray) -> list[np.ndarray]:
         if self._has_a_row_a_token:
             return [whole[: self.shape[-1 if self.ours == "output.bias" else 0]].reshape(self.shape)]
-        return [
-            part.T if self.ours.endswith(".kernel") else part for part in np.split(whole, len(self.theirs), axis=-1)
-        ]
+        return [part.T if self.ours.endswith(".kernel") else part for part in np.split(whole, len(self.hf), axis=-1)]
 
     @property
     def _has_a_row_a_token(self) -> bool:
         return not self.ours.startswith(("encoder.", "decoder."))
 
 
-def dense(ours: str, theirs: Sequence[str], inputs: int, outputs: int, model: ModelConfig) -> Iterator[Weight]:
-    yield Weight(f"{ours}.kernel", tuple(f"{name}.weight" for name in theirs), (outputs, inputs))
+def dense(ours: str, hf: Sequence[str], inputs: int, outputs: int, model: ModelConfig) -> Iterator[Weight]:
+    yield Weight(f"{ours}.kernel", tuple(f"{name}.weight" for name in hf), (outputs, inputs))
     if model.bias:
-        yield Weight(f"{ours}.bias", tuple(f"{name}.bias" for name in theirs), (outputs,))
+        yield Weight(f"{ours}.bias", tuple(f"{name}.bias" for name in hf), (outputs,))
 
 
-def norm(ours: str, theirs: str, model: ModelConfig) -> Iterator[Weight]:
-    yield Weight(f"{ours}.norm.gamma", (f"{theirs}.weight",), (model.hidden_size,))
+def norm(ours: str, hf: str, model: ModelConfig) -> Iterator[Weight]:
+    yield Weight(f"{ours}.norm.gamma", (f"{hf}.weight",), (model.hidden_size,))
     if model.norm_type == "layer":
-        yield Weight(f"{ours}.norm.beta", (f"{theirs}.bias",), (model.hidden_size,))
+        yield Weight(f"{ours}.norm.beta", (f"{hf}.bias",), (model.hidden_size,))
 
 
-def attention(ours: str, theirs: Sequence[str], model: ModelConfig) -> Iterator[Weight]:
+def attention(ours: str, hf: Sequence[str], model: ModelConfig) -> Iterator[Weight]:
     """`theirs` are the layers of the query, the key, the value and the output."""
-    parts = {"qkv": theirs[:3]} if ours.endswith("self_attention") else {"query": theirs[:1], "key_value": theirs[1:3]}
+    parts = {"qkv": hf[:3]} if ours.endswith("self_attention") else {"query": hf[:1], "key_value": hf[1:3]}
     for role, names in parts.items():
         yield from dense(f"{ours}.{role}", names, model.hidden_size, model.attention_size, model)
-    yield from dense(f"{ours}.output", theirs[3:], model.attention_size, model.hidden_size, model)
+    yield from dense(f"{ours}.output", hf[3:], model.attention_size, model.hidden_size, model)
 
 
 def tables(names: Mapping[str, Sequence[str]], model: ModelConfig, vocabulary: Vocabulary) -> Iterator[Weight]:
     """`names` has theirs for the source's table, the target's and the output's."""
     source, target, output = (list(names[role]) for role in ("source", "target", "output"))
     target = [*([] if model.has_source_table else source), *target, *([] if model.has_output_table else output)]
-    for ours, theirs, is_there, rows in (
+    for ours, hf, is_there, rows in (
         ("source_embedding", source, model.has_source_table, vocabulary.source_size),
         ("target_embedding", target, True, vocabulary.target_size),
         ("output", output, model.has_output_table, vocabulary.target_size),
     ):
         if is_there:
-            yield Weight(f"{ours}.table", (theirs[0],), (rows, model.hidden_size), tuple(theirs[1:]))
+            yield Weight(f"{ours}.table", (hf[0],), (rows, model.hidden_size), tuple(hf[1:]))
 
 
 def token_table(
@@ -127,7 +125,7 @@ class Family(ABC):
         """What this family cannot express, beside the fixed keys."""
 
     @abstractmethod
-    def their_settings(self, model: ModelConfig, tokenizers: Tokenizers, max_length: int) -> dict[str, Any]:
+    def hf_settings(self, model: ModelConfig, tokenizers: Tokenizers, max_length: int) -> dict[str, Any]:
         """The family's own keys of config.json, `tie_word_embeddings` among them."""
 
     @abstractmethod

@@ -13,17 +13,17 @@ from tfmp.errors import InputError
 T = TypeVar("T")
 
 
-class Theirs(BaseModel):
+class HuggingFaceFile(BaseModel):
     """The keys that matter here. A file may have others."""
 
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False, protected_namespaces=())
 
 
-class AddedToken(Theirs):
+class AddedToken(HuggingFaceFile):
     content: str
 
 
-class TokenizerConfig(Theirs):
+class TokenizerConfig(HuggingFaceFile):
     unk_token: str | AddedToken = "<unk>"
     eos_token: str | AddedToken = "</s>"
     pad_token: str | AddedToken = "<pad>"

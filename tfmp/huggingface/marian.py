@@ -12,7 +12,14 @@ from tfmp.data.token_table import TokenTable
 from tfmp.data.tokenizer import SHARED_MODEL, Tokenizer, Tokenizers, Vocabulary
 from tfmp.errors import InputError
 from tfmp.huggingface.family import Arrays, Family, TheirTokenizer, Weight, attention, dense, norm, tables, token_table
-from tfmp.huggingface.files import Theirs, TokenizerConfig, added_token, read_json, read_piece_model, write_json
+from tfmp.huggingface.files import (
+    HuggingFaceFile,
+    TokenizerConfig,
+    added_token,
+    read_json,
+    read_piece_model,
+    write_json,
+)
 from tfmp.kernels.sinusoids import position_table
 
 _ACTIVATIONS = {
@@ -26,7 +33,7 @@ _ACTIVATIONS = {
 _SIDES = ("source", "target")
 
 
-class _Config(Theirs):
+class _Config(HuggingFaceFile):
     """The defaults are those of `transformers`, whose older releases save only what differs from them."""
 
     vocab_size: Size = 58101
@@ -65,9 +72,9 @@ class Marian(Family):
     }
 
     def read_settings(self, folder: Path, weights: Arrays) -> dict[str, Any]:
-        theirs = read_json(path := folder / "config.json", _Config)
+        hf = read_json(path := folder / "config.json", _Config)
         for key in ("attention_heads", "ffn_dim"):
-            if getattr(theirs, f"encoder_{key}") != getattr(theirs, f"decoder_{key}"):
+            if getattr(hf, f"encoder_{key}") != getattr(hf, f"decoder_{key}"):
                 raise InputError(
                     f"{path}: `encoder_{key}` and `decoder_{key}` differ, and tfmp has one setting for both. "
                     "Choose a model in which they agree."
@@ -78,22 +85,22 @@ class Marian(Family):
         if inputs[0] is not None and inputs[1] is not None and not np.array_equal(inputs[0], inputs[1]):
             ties[True, False] = "none"
         return {
-            "encoder_layers": theirs.encoder_layers,
-            "decoder_layers": theirs.decoder_layers,
-            "hidden_size": theirs.d_model,
-            "ffn_size": theirs.encoder_ffn_dim,
-            "heads": theirs.encoder_attention_heads,
-            "activation": _ACTIVATIONS[theirs.activation_function],
-            "max_positions": theirs.max_position_embeddings,
-            "scale_embeddings": theirs.scale_embedding,
-            "tie_embeddings": ties[theirs.share_encoder_decoder_embeddings, theirs.tie_word_embeddings],
+            "encoder_layers": hf.encoder_layers,
+            "decoder_layers": hf.decoder_layers,
+            "hidden_size": hf.d_model,
+            "ffn_size": hf.encoder_ffn_dim,
+            "heads": hf.encoder_attention_heads,
+            "activation": _ACTIVATIONS[hf.activation_function],
+            "max_positions": hf.max_position_embeddings,
+            "scale_embeddings": hf.scale_embedding,
+            "tie_embeddings": ties[hf.share_encoder_decoder_embeddings, hf.tie_word_embeddings],
             "output_bias": "final_logits_bias" in weights,
-            "dropout": theirs.dropout,
-            "attention_dropout": theirs.attention_dropout,
-            "ffn_dropout": theirs.activation_dropout,
+            "dropout": hf.dropout,
+            "attention_dropout": hf.attention_dropout,
+            "ffn_dropout": hf.activation_dropout,
         }
 
-    def their_settings(self, model: ModelConfig, tokenizers: Tokenizers, max_length: int) -> dict[str, Any]:
+    def hf_settings(self, model: ModelConfig, tokenizers: Tokenizers, max_length: int) -> dict[str, Any]:
         return {
             "vocab_size": len(tokenizers.source),
             "decoder_vocab_size": len(tokenizers.target),
@@ -102,7 +109,7 @@ class Marian(Family):
             "decoder_layers": model.decoder_layers,
             **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), model.heads),
             **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), model.ffn_size),
-            "activation_function": {ours: theirs for theirs, ours in _ACTIVATIONS.items()}[model.activation],
+            "activation_function": {ours: hf for hf, ours in _ACTIVATIONS.items()}[model.activation],
             "dropout": model.dropout,
             "attention_dropout": model.attention_dropout,
             "activation_dropout": model.ffn_dropout,
@@ -124,14 +131,14 @@ class Marian(Family):
                 {"cross_attention": "encoder_attn"} if stack == "decoder" else {}
             )
             for index in range(depth):
-                ours, theirs = f"{stack}.{index}", f"model.{stack}.layers.{index}"
+                ours, hf = f"{stack}.{index}", f"model.{stack}.layers.{index}"
                 for block, name in blocks.items():
-                    layers = [f"{theirs}.{name}.{part}_proj" for part in ("q", "k", "v", "out")]
+                    layers = [f"{hf}.{name}.{part}_proj" for part in ("q", "k", "v", "out")]
                     yield from attention(f"{ours}.{block}", layers, model)
-                    yield from norm(f"{ours}.{block}", f"{theirs}.{name}_layer_norm", model)
-                yield from dense(f"{ours}.ffn.inner", [f"{theirs}.fc1"], model.hidden_size, model.ffn_size, model)
-                yield from dense(f"{ours}.ffn.output", [f"{theirs}.fc2"], model.ffn_size, model.hidden_size, model)
-                yield from norm(f"{ours}.ffn", f"{theirs}.final_layer_norm", model)
+                    yield from norm(f"{ours}.{block}", f"{hf}.{name}_layer_norm", model)
+                yield from dense(f"{ours}.ffn.inner", [f"{hf}.fc1"], model.hidden_size, model.ffn_size, model)
+                yield from dense(f"{ours}.ffn.output", [f"{hf}.fc2"], model.ffn_size, model.hidden_size, model)
+                yield from norm(f"{ours}.ffn", f"{hf}.final_layer_norm", model)
 
     def unused(self, model: ModelConfig, weights: Arrays) -> list[str]:
         """A position table counts only if it is the usual one, to within the rounding of 16 bits."""
@@ -157,13 +164,13 @@ class Marian(Family):
             yield f"the special token {code}, which it would split as a language code"
 
     def read_tokenizer(self, folder: Path) -> TheirTokenizer:
-        theirs, options = read_json(folder / "config.json", _Config), TokenizerConfig.of(folder)
+        hf, options = read_json(folder / "config.json", _Config), TokenizerConfig.of(folder)
         signs, added = options.signs(), options.added_tokens(folder)
-        target_size = theirs.vocab_size if theirs.share_encoder_decoder_embeddings else theirs.decoder_vocab_size
+        target_size = hf.vocab_size if hf.share_encoder_decoder_embeddings else hf.decoder_vocab_size
         sides: list[TokenTable] = []
         for name, size in (
-            ("vocab.json", theirs.vocab_size),
-            ("target_vocab.json" if options.separate_vocabs else "vocab.json", target_size or theirs.vocab_size),
+            ("vocab.json", hf.vocab_size),
+            ("target_vocab.json" if options.separate_vocabs else "vocab.json", target_size or hf.vocab_size),
         ):
             ids = read_json(folder / name, dict[str, int])
             tokens = {index: token for token, index in ids.items()}
@@ -175,8 +182,8 @@ class Marian(Family):
             tags += [token for token in added.values() if token in known and token not in (*signs, *tags)]
             # A source has no start token. With a vocabulary of its own, the target's id would name an ordinary token.
             is_own = not sides and (options.separate_vocabs or size != (target_size or size))
-            start_id = theirs.eos_token_id if is_own else theirs.decoder_start_token_id
-            sides.append(token_table(tokens, size, start_id, theirs.eos_token_id, signs[0], tags, folder))
+            start_id = hf.eos_token_id if is_own else hf.decoder_start_token_id
+            sides.append(token_table(tokens, size, start_id, hf.eos_token_id, signs[0], tags, folder))
         models = {f"{side}.{SHARED_MODEL}": read_piece_model(folder / f"{side}.spm") for side in _SIDES}
         return TheirTokenizer(models, *sides)
 

@@ -12,7 +12,7 @@ from tfmp.config.schema import Size
 from tfmp.data.tokenizer import Tokenizers, Vocabulary
 from tfmp.huggingface import t5_tokenizer
 from tfmp.huggingface.family import Arrays, Family, TheirTokenizer, Weight, attention, dense, norm, tables
-from tfmp.huggingface.files import Theirs, read_json
+from tfmp.huggingface.files import HuggingFaceFile, read_json
 
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "swish": "swish", "silu": "swish"}
 _SHARED = ("shared.weight", "encoder.embed_tokens.weight")
@@ -20,7 +20,7 @@ _TARGET = "decoder.embed_tokens.weight"
 _OUTPUT = "lm_head.weight"
 
 
-class _Config(Theirs):
+class _Config(HuggingFaceFile):
     """The defaults are those of `transformers`, whose older releases save only what differs from them."""
 
     vocab_size: Size = 32128
@@ -57,32 +57,30 @@ class T5(Family):
     }
 
     def read_settings(self, folder: Path, weights: Arrays) -> dict[str, Any]:
-        theirs = read_json(folder / "config.json", _Config)
-        function = "gelu_new" if theirs.feed_forward_proj == "gated-gelu" else theirs.feed_forward_proj.split("-")[-1]
+        hf = read_json(folder / "config.json", _Config)
+        function = "gelu_new" if hf.feed_forward_proj == "gated-gelu" else hf.feed_forward_proj.split("-")[-1]
         shared = next((weights[name] for name in (*_SHARED, _TARGET) if name in weights), None)
         has_own_output = _OUTPUT in weights and shared is not None and not np.array_equal(weights[_OUTPUT], shared)
-        is_tied = not has_own_output and (theirs.tie_word_embeddings or (_OUTPUT in weights and shared is not None))
+        is_tied = not has_own_output and (hf.tie_word_embeddings or (_OUTPUT in weights and shared is not None))
         return {
-            "encoder_layers": theirs.num_layers,
-            "decoder_layers": theirs.num_decoder_layers or theirs.num_layers,
-            "hidden_size": theirs.d_model,
-            "ffn_size": theirs.d_ff,
-            "heads": theirs.num_heads,
-            "head_size": theirs.d_kv,
-            "norm_epsilon": theirs.layer_norm_epsilon,
-            "activation": _ACTIVATIONS[theirs.dense_act_fn or function],
-            "gated_ffn": theirs.feed_forward_proj.startswith("gated-"),
-            "relative_buckets": theirs.relative_attention_num_buckets,
-            "relative_max_distance": theirs.relative_attention_max_distance,
-            "scale_output": theirs.tie_word_embeddings
-            if theirs.scale_decoder_outputs is None
-            else theirs.scale_decoder_outputs,
+            "encoder_layers": hf.num_layers,
+            "decoder_layers": hf.num_decoder_layers or hf.num_layers,
+            "hidden_size": hf.d_model,
+            "ffn_size": hf.d_ff,
+            "heads": hf.num_heads,
+            "head_size": hf.d_kv,
+            "norm_epsilon": hf.layer_norm_epsilon,
+            "activation": _ACTIVATIONS[hf.dense_act_fn or function],
+            "gated_ffn": hf.feed_forward_proj.startswith("gated-"),
+            "relative_buckets": hf.relative_attention_num_buckets,
+            "relative_max_distance": hf.relative_attention_max_distance,
+            "scale_output": hf.tie_word_embeddings if hf.scale_decoder_outputs is None else hf.scale_decoder_outputs,
             "tie_embeddings": "all" if is_tied else "inputs",
-            **dict.fromkeys(("dropout", "attention_dropout", "ffn_dropout"), theirs.dropout_rate),
+            **dict.fromkeys(("dropout", "attention_dropout", "ffn_dropout"), hf.dropout_rate),
         }
 
-    def their_settings(self, model: ModelConfig, tokenizers: Tokenizers, max_length: int) -> dict[str, Any]:
-        function = {ours: theirs for theirs, ours in _ACTIVATIONS.items()}[model.activation]
+    def hf_settings(self, model: ModelConfig, tokenizers: Tokenizers, max_length: int) -> dict[str, Any]:
+        function = {ours: hf for hf, ours in _ACTIVATIONS.items()}[model.activation]
         return {
             "vocab_size": len(tokenizers.target),
             "d_model": model.hidden_size,
@@ -110,17 +108,15 @@ class T5(Family):
                 {"cross_attention": "EncDecAttention"} if stack == "decoder" else {}
             )
             for index in range(depth):
-                ours, theirs = f"{stack}.{index}", f"{stack}.block.{index}.layer"
+                ours, hf = f"{stack}.{index}", f"{stack}.block.{index}.layer"
                 for place, (block, name) in enumerate(blocks.items()):
-                    yield from attention(
-                        f"{ours}.{block}", [f"{theirs}.{place}.{name}.{part}" for part in "qkvo"], model
-                    )
-                    yield from norm(f"{ours}.{block}", f"{theirs}.{place}.layer_norm", model)
-                ffn = f"{theirs}.{len(blocks)}.DenseReluDense"
+                    yield from attention(f"{ours}.{block}", [f"{hf}.{place}.{name}.{part}" for part in "qkvo"], model)
+                    yield from norm(f"{ours}.{block}", f"{hf}.{place}.layer_norm", model)
+                ffn = f"{hf}.{len(blocks)}.DenseReluDense"
                 inner = [f"{ffn}.wi_0", f"{ffn}.wi_1"] if model.gated_ffn else [f"{ffn}.wi"]
                 yield from dense(f"{ours}.ffn.inner", inner, model.hidden_size, model.ffn_size, model)
                 yield from dense(f"{ours}.ffn.output", [f"{ffn}.wo"], model.ffn_size, model.hidden_size, model)
-                yield from norm(f"{ours}.ffn", f"{theirs}.{len(blocks)}.layer_norm", model)
+                yield from norm(f"{ours}.ffn", f"{hf}.{len(blocks)}.layer_norm", model)
 
     def unused(self, model: ModelConfig, weights: Arrays) -> list[str]:
         return list(weights.keys() & {"decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"})
@@ -133,8 +129,8 @@ class T5(Family):
         yield from t5_tokenizer.obstacles(tokenizers)
 
     def read_tokenizer(self, folder: Path) -> TheirTokenizer:
-        theirs = read_json(folder / "config.json", _Config)
-        return t5_tokenizer.read(folder, theirs.vocab_size, theirs.decoder_start_token_id or 0, theirs.eos_token_id)
+        hf = read_json(folder / "config.json", _Config)
+        return t5_tokenizer.read(folder, hf.vocab_size, hf.decoder_start_token_id or 0, hf.eos_token_id)
 
     def write_tokenizer(self, tokenizers: Tokenizers, folder: Path) -> dict[str, Any]:
         return t5_tokenizer.write(tokenizers.target, folder)

@@ -12,7 +12,7 @@ from tfmp.errors import InputError
 from tfmp.huggingface.family import TheirTokenizer, token_table
 from tfmp.huggingface.files import (
     AddedToken,
-    Theirs,
+    HuggingFaceFile,
     TokenizerConfig,
     added_token,
     read_json,
@@ -24,13 +24,13 @@ _SIGNS = ["<pad>", "</s>", "<unk>"]  # at the ids that `transformers` takes for 
 _SENTINEL, _UNUSED = re.compile(r"<extra_id_\d+>"), re.compile(r"<unused_\d+>")
 
 
-class _Unigram(Theirs):
+class _Unigram(HuggingFaceFile):
     type: Literal["Unigram"] = "Unigram"
     vocab: list[tuple[str, float]]
     byte_fallback: Literal[False] = False
 
 
-class _Normalizer(Theirs):
+class _Normalizer(HuggingFaceFile):
     """`Strip` and `Replace` stand for SentencePiece's own treatment of spaces."""
 
     type: Literal["Sequence", "Precompiled", "Strip", "Replace"]
@@ -46,7 +46,7 @@ class _Numbered(AddedToken):
     id: int
 
 
-class _TokenizerFile(Theirs):
+class _TokenizerFile(HuggingFaceFile):
     model: _Unigram
     normalizer: _Normalizer | None = None
     added_tokens: tuple[_Numbered, ...] = ()
@@ -57,10 +57,10 @@ def read(folder: Path, size: int, start_id: int, end_id: int) -> TheirTokenizer:
     options = TokenizerConfig.of(folder)
     signs, added = options.signs(), options.added_tokens(folder)
     if (path := folder / "tokenizer.json").exists():
-        theirs = read_json(path, _TokenizerFile)
-        added |= {token.id: token.content for token in theirs.added_tokens}
-        pieces = [piece for piece, _ in theirs.model.vocab]
-        content = _piece_model(theirs, signs, set(added.values()) - set(signs), path)
+        hf = read_json(path, _TokenizerFile)
+        added |= {token.id: token.content for token in hf.added_tokens}
+        pieces = [piece for piece, _ in hf.model.vocab]
+        content = _piece_model(hf, signs, set(added.values()) - set(signs), path)
     else:
         content = read_piece_model(folder / "spiece.model")
         pieces = [piece.piece for piece in piece_messages().ModelProto.FromString(content).pieces]
@@ -72,16 +72,16 @@ def read(folder: Path, size: int, start_id: int, end_id: int) -> TheirTokenizer:
     return TheirTokenizer({SHARED_MODEL: content}, table, table)
 
 
-def _piece_model(theirs: _TokenizerFile, signs: list[str], added: set[str], path: Path) -> bytes:
+def _piece_model(hf: _TokenizerFile, signs: list[str], added: set[str], path: Path) -> bytes:
     model = piece_messages().ModelProto()
     model.trainer_spec.model_type, model.trainer_spec.unk_piece = model.trainer_spec.UNIGRAM, signs[0]
-    for piece, score in theirs.model.vocab:
+    for piece, score in hf.model.vocab:
         if piece not in added:
             kind = "UNKNOWN" if piece == signs[0] else "CONTROL" if piece in signs else "NORMAL"
             model.pieces.add(piece=piece, score=score, type=kind)
     try:
         model.normalizer_spec.precompiled_charsmap = base64.b64decode(
-            theirs.normalizer.rules() if theirs.normalizer else "", validate=True
+            hf.normalizer.rules() if hf.normalizer else "", validate=True
         )
         load_piece_model(content := bytes(model.SerializeToString()), "")
     except (binascii.Error, ValueError, InputError) as error:

@@ -15,12 +15,12 @@ from tfmp.kernels.interface import Kernels, Neighbours, OutputWeights, Tensor
 from tfmp.kernels.reference.dropout import drop
 from tfmp.kernels.reference.loss import log_probabilities
 from tfmp.kernels.tensors import MASKED, shape_of, to_float32
+from tfmp.layers.attention import cache_rows, past_rows
+from tfmp.layers.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
+from tfmp.layers.core import Embedding, is_dense_matrix
+from tfmp.layers.positions import sinusoids
+from tfmp.layers.stack import Stack
 from tfmp.models import rdrop
-from tfmp.models.attention import cache_rows, past_rows
-from tfmp.models.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
-from tfmp.models.layers import Embedding, is_dense_matrix
-from tfmp.models.positions import sinusoids
-from tfmp.models.stack import Stack
 from tfmp.precisions import PRECISIONS
 
 # In `DecodeState.hypotheses`: for each position, the beam whose slot of the cache this hypothesis descends from,

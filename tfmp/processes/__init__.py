@@ -1,1 +1,1 @@
-"""Runs functions in processes of their own, side by side where the card has room."""
+"""Runs functions in processes of their own, side by side where the GPU has room."""

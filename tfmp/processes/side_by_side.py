@@ -1,4 +1,4 @@
-"""Runs measuring processes at the same time, as far as the card's memory and the host's cores allow."""
+"""Runs measuring processes at the same time, as far as the GPU's memory and the host's cores allow."""
 
 import os
 import subprocess
@@ -11,14 +11,14 @@ from typing import Any, Self, TypeVar
 
 from tfmp.engines import Runtime
 from tfmp.errors import CrashError, OutOfMemoryError
-from tfmp.hardware.cards import Survey
+from tfmp.hardware.nvml import GpuQuery
 from tfmp.logs import waiting_for
 from tfmp.processes.child import run_in_child
-from tfmp.processes.turns import Seat
+from tfmp.processes.gpu_lock import MemoryShare
 
 Result = TypeVar("Result")
 
-WHOLE_CARD = 2**60  # the need of work whose memory cannot be predicted
+WHOLE_GPU = 2**60  # the need of work whose memory cannot be predicted
 _CONTEXT = 3 * 2**28  # what CUDA and its libraries take in each process, outside the framework's allocator
 _LEFT_BY_FRAMEWORKS = 2 * 2**30  # of the free memory, by an allocator that takes all it can
 _ALLOWANCE = 1.1  # for a prediction's error
@@ -30,16 +30,16 @@ _TAKES_ALL = {"TF_FORCE_GPU_ALLOW_GROWTH": ("false",), "XLA_PYTHON_CLIENT_PREALL
 class SideBySide:
     """On a CPU, or where NVML does not say how much memory is free, processes run one after another."""
 
-    def __init__(self, runtime: Runtime, survey: Survey) -> None:
-        self.survey = survey
-        cards = survey.cards[: runtime.replicas] if runtime.device == "gpu" else []
-        self.free_memory = min((card.memory - (card.memory_used or 0) for card in cards if card.memory), default=None)
-        self.found_free = runtime.device == "cpu" or [card.processes for card in cards] == [0] * runtime.replicas
+    def __init__(self, runtime: Runtime, gpu_query: GpuQuery) -> None:
+        self.gpu_query = gpu_query
+        gpus = gpu_query.gpus[: runtime.replicas] if runtime.device == "gpu" else []
+        self.free_memory = min((gpu.memory - (gpu.memory_used or 0) for gpu in gpus if gpu.memory), default=None)
+        self.found_free = runtime.device == "cpu" or [gpu.processes for gpu in gpus] == [0] * runtime.replicas
         self._capacity = self.free_memory or 0
         self._most_processes = max(1, len(os.sched_getaffinity(0)) // _CORES_A_PROCESS)
         self._folder = tempfile.TemporaryDirectory(prefix="tfmp-turns-", ignore_cleanup_errors=True)
         self._changed = threading.Condition()
-        self._budgets: list[int | None] = []  # of the running processes; None for the whole card
+        self._budgets: list[int | None] = []  # of the running processes; None for the whole GPU
         self._processes: list[subprocess.Popen[str]] = []
         self._is_closed = False
         self._environment = dict(os.environ)  # before an engine in this process adds its own settings
@@ -62,7 +62,7 @@ class SideBySide:
 
     @property
     def largest_pool(self) -> int | None:
-        """About what a framework's allocator gets when it has the card to itself."""
+        """About what a framework's allocator gets when it has the GPU to itself."""
         return self.free_memory and max(2**28, self.free_memory - _LEFT_BY_FRAMEWORKS)
 
     def run(self, activity: str, need: int, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -72,19 +72,19 @@ class SideBySide:
                 try:
                     return self._run_within(budget, function, arguments)
                 except OutOfMemoryError:
-                    pass  # of its budget, so the prediction was low; it may yet fit the card
+                    pass  # of its budget, so the prediction was low; it may yet fit the GPU
             return self._run_within(None, function, arguments)
 
     def memory_limit(self, of_allocator: int | None) -> int | None:
-        """What a step can use with the card to itself. An allocator that had the card knows best."""
+        """What a step can use with the GPU to itself. An allocator that had the GPU knows best."""
         return of_allocator or self.largest_pool
 
     def fit_together(self, *needs: int) -> bool:
         budgets = [self._budget(need) for need in needs]
         return len(needs) <= self._most_processes and all(budgets) and sum(filter(None, budgets)) <= self._capacity
 
-    def seat_for_caller(self, resting_need: int, full_need: int) -> Seat | None:
-        """Lets the calling process open the card beside the others, if it is roomy.
+    def share_for_caller(self, resting_need: int, full_need: int) -> MemoryShare | None:
+        """Lets the calling process open the GPU beside the others, if it is roomy.
 
         The caller must then take memory as it needs it, which can waste as much again.
         """
@@ -97,10 +97,10 @@ class SideBySide:
             if None in self._budgets or sum(filter(None, self._budgets)) + budget > self._capacity:
                 return None
             self._capacity -= budget
-        return Seat(Path(self._folder.name), self.largest_pool)
+        return MemoryShare(Path(self._folder.name), self.largest_pool)
 
     def _budget(self, need: int) -> int | None:
-        """None for the whole card, which a process gets if it needs half."""
+        """None for the whole GPU, which a process gets if it needs half."""
         budget = int(need * _ALLOWANCE) + 2 * _CONTEXT
         return budget if 2 * budget <= (self.free_memory or 0) else None
 
@@ -115,11 +115,11 @@ class SideBySide:
             if self._is_closed:
                 raise CancelledError
             self._budgets.append(budget)
-            is_caller_seated = self._capacity < (self.free_memory or 0)
-            limit = budget - _CONTEXT if budget else self._capacity - _LEFT_BY_FRAMEWORKS if is_caller_seated else None
+            has_caller_share = self._capacity < (self.free_memory or 0)
+            limit = budget - _CONTEXT if budget else self._capacity - _LEFT_BY_FRAMEWORKS if has_caller_share else None
         try:
-            seat = Seat(Path(self._folder.name), limit, self.found_free)
-            return run_in_child(function, *arguments, seat, environment=self._environment, on_start=self._adopt)
+            memory_share = MemoryShare(Path(self._folder.name), limit, self.found_free)
+            return run_in_child(function, *arguments, memory_share, environment=self._environment, on_start=self._adopt)
         except CrashError as error:
             if self._is_closed:
                 raise CancelledError from error

@@ -39,7 +39,7 @@ def progress(run: History) -> str:
 def environment(run: History) -> dict[str, str | None]:
     start, recent = run.latest("start"), run.since_last_start()
     baseline_seconds = field("step_seconds")(baseline := recent.latest("baseline"))
-    shared = "; the card may have been shared" if baseline.get("card_was_free") is False else ""
+    shared = "; the GPU may have been shared" if baseline.get("card_was_free") is False else ""
     peak = max(recent.values("train", field("peak_memory")), default=None)
     logged = max((time for event in run.events[-100:] if (time := field("time")(event))), default=None)
     return {

@@ -39,7 +39,7 @@ class History:
         return sorted({event["step"] for event in self.of("start") if event["step"]})
 
     def since_last_start(self) -> "History":
-        """A resume may change the precision or the cards, so speeds from before it are not comparable."""
+        """A resume may change the precision or the GPUs, so speeds from before it are not comparable."""
         starts = [index for index, event in enumerate(self.events) if event["event"] == "start"]
         return History(self.name, self.events[max(starts, default=0) :], self.config_text)
 

@@ -83,12 +83,12 @@ def _figure(chart: Chart, runs: Sequence[History]) -> str:
     return f"<figure><figcaption><h3>{_text(chart.title)}{unit}</h3>{keys}</figcaption>{draw(chart, runs)}</figure>"
 
 
-def _section(title: str, card: Callable[[History], str], runs: Sequence[History]) -> str:
+def _section(title: str, gpu: Callable[[History], str], runs: Sequence[History]) -> str:
     """Left out where no run has anything for it."""
-    cards = [
-        f'<div class="card"><h3>{_name(run, n)}</h3>{text}</div>' for n, run in enumerate(runs) if (text := card(run))
+    gpus = [
+        f'<div class="card"><h3>{_name(run, n)}</h3>{text}</div>' for n, run in enumerate(runs) if (text := gpu(run))
     ]
-    return f"<h2>{title}</h2>{''.join(cards)}" if cards else ""
+    return f"<h2>{title}</h2>{''.join(gpus)}" if gpus else ""
 
 
 def _scores(run: History) -> str:

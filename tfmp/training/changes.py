@@ -40,8 +40,8 @@ def describe_changes(run: RunDirectory, config: Config) -> str:
     return f"; changed: {', '.join(changes)}" if changes else ""
 
 
-def refuse_another_parent(run: RunDirectory, config: Config) -> None:
-    """A run that has a checkpoint goes on from that. A parent that has moved keeps its name."""
+def refuse_another_base_model(run: RunDirectory, config: Config) -> None:
+    """A run that has a checkpoint goes on from that. A base model that has moved keeps its name."""
     earlier, given = run.earlier_config(), config.train.init_from
     if earlier is None or given is None:
         return

@@ -18,7 +18,7 @@ def divergence(
     what, remedy = f"the gradient of step {step:,} is not finite", "Lower"
     if training_step.engine.runtime.precision == "fp16":
         what = f"{MOST_SKIPS['fp16']} steps in a row overflowed, to step {step:,} at scale {loss_scale:g}"
-        remedy = "Use --precision bf16 if the card has it; or lower"
+        remedy = "Use --precision bf16 if the GPU has it; or lower"
     try:
         with waiting_for("the step to be run again, layer by layer"):
             origin = _origin(training_step, config, step, batch, loss_scale)

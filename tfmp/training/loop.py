@@ -13,7 +13,7 @@ _AGREE_EVERY = 10  # steps between asking the other hosts, not the devices, abou
 
 
 def run_loop(session: Session, stop: threading.Event, profile_steps: range | None = None) -> None:
-    train, is_alone = session.config.train, session.team.size == 1
+    train, is_alone = session.config.train, session.process_group.size == 1
     profile_steps = _steps_that_will_run(profile_steps, session.step, train.max_steps) if profile_steps else None
     with closing(Prefetcher(session.batches(), _STAGED_BATCHES)) as batches, ExitStack() as profiling, closing(session):
         if session.progress.is_evaluation_due and (_evaluate_or_save(session, stop) or session.reason_to_stop()):
@@ -26,7 +26,7 @@ def run_loop(session: Session, stop: threading.Event, profile_steps: range | Non
             session.run_step(staged, starved_seconds)
             step, is_stopping, is_last = session.step, stop.is_set(), session.reason_to_stop()
             if not is_alone:
-                is_stopping = step % _AGREE_EVERY == 0 and any(session.team.gather(is_stopping))
+                is_stopping = step % _AGREE_EVERY == 0 and any(session.process_group.gather(is_stopping))
             if profile_steps and step == profile_steps[-1]:
                 profiling.close()
 

@@ -17,11 +17,11 @@ from tfmp.data.tokenizer import Tokenizers
 from tfmp.errors import InputError
 from tfmp.files import digest_of
 from tfmp.logs import log
-from tfmp.training.changes import describe_changes, refuse_another_parent
-from tfmp.training.inputs import prepare_training_data, read_eval_sets, require_training_data
-from tfmp.training.parent import inherited_weights
-from tfmp.training.source_sample import require_language_codes, with_decoding_for
-from tfmp.training.tokenizer_choice import choose_tokenizers
+from tfmp.tasks.seq2seq.base_model import inherited_weights
+from tfmp.tasks.seq2seq.inputs import prepare_training_data, read_eval_sets, require_training_data
+from tfmp.tasks.seq2seq.source_sample import require_language_codes, with_decoding_for
+from tfmp.tasks.seq2seq.tokenizer_choice import choose_tokenizers
+from tfmp.training.changes import describe_changes, refuse_another_base_model
 
 
 @dataclass
@@ -63,7 +63,7 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Plan:
             f"Choose a new `model_dir`, with `train.init_from: {run.path}` to start from that average."
         )
     if run.steps():
-        refuse_another_parent(run, config)
+        refuse_another_base_model(run, config)
     require_training_data(config)
     eval_sets = read_eval_sets(config) if with_eval else []
     checkpoint = run.newest_intact() if run.steps() else None
@@ -95,7 +95,7 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Plan:
         origin += describe_changes(run, config)
     if eval_sets:
         manifest.progress.selection = _carried_over(manifest.progress.selection, config, eval_sets[0].records)
-        # What a parent could already do is the yardstick for what fine-tuning gains and forgets.
+        # What a base model could already do is the yardstick for what fine-tuning gains and forgets.
         is_scored_first = bool(stored or eval_sets[0].corpus.name)
         manifest.progress.is_evaluation_due |= is_scored_first and manifest.progress.step == 0
     manifest.progress.is_evaluation_due &= bool(eval_sets)

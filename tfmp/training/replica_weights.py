@@ -5,24 +5,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tfmp.cluster.team import Team
+from tfmp.distributed.process_group import ProcessGroup
 from tfmp.engines.interconnect import interconnect_remedy
 from tfmp.errors import HardwareError
-from tfmp.models.layers import is_dense_matrix
+from tfmp.layers.core import is_dense_matrix
 from tfmp.training.step.program import TrainingStep
 
 # Of a weight's norm. Each replica may be compiled to other kernels, whose rounding differs; Muon's is in 16 bits.
 _TOLERANCE, _MUON_TOLERANCE = 1e-3, 0.1
 
 
-def require_same_weights(training_step: TrainingStep, team: Team, step: int) -> None:
+def require_same_weights(training_step: TrainingStep, process_group: ProcessGroup, step: int) -> None:
     """Every worker calls it, between steps."""
     runtime, program = training_step.engine.runtime, training_step.program
     with ThreadPoolExecutor() as pool:
         own = list(pool.map(functools.partial(_fingerprints, training_step), range(runtime.replicas)))
-    ours, *others = (replica for worker in team.gather(own) for replica in worker)
+    ours, *others = (replica for worker in process_group.gather(own) for replica in worker)
     by_muon = program.config.optimizer.name == "muon"
-    for name, shape in program.model.weight_shapes().items() if team.is_chief else ():
+    for name, shape in program.model.weight_shapes().items() if process_group.is_chief else ():
         allowed = ours[name][0] * (_MUON_TOLERANCE if by_muon and is_dense_matrix(name, shape) else _TOLERANCE)
         for replica, theirs in enumerate(others, 1):
             if not np.allclose(theirs[name], ours[name], rtol=0, atol=allowed):
@@ -33,7 +33,7 @@ def require_same_weights(training_step: TrainingStep, team: Team, step: int) -> 
                     "link has corrupted it. This step is not saved, and the same command goes on from the last "
                     f"checkpoint. {interconnect_remedy(runtime)}"
                 )
-    team.wait_for_all()
+    process_group.wait_for_all()
 
 
 def _fingerprints(training_step: TrainingStep, replica: int) -> dict[str, list[float]]:

@@ -5,17 +5,17 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import tfmp
-from tfmp.cluster.team import Team
 from tfmp.data.stream import BatchShape
+from tfmp.distributed.process_group import ProcessGroup
 from tfmp.engines.base import Engine
-from tfmp.hardware.cards import Survey
 from tfmp.hardware.monitor import GpuMonitor
+from tfmp.hardware.nvml import GpuQuery
 from tfmp.hardware.peaks import total_peak_flops
 from tfmp.logs import format_duration, format_gib, log
 from tfmp.signals import stop_requests
 from tfmp.training.loop import run_loop
 from tfmp.training.metrics.summary import describe_step
-from tfmp.training.metrics.throughput import Yardsticks
+from tfmp.training.metrics.throughput import Baselines
 from tfmp.training.plan import Plan
 from tfmp.training.session import Session
 from tfmp.training.step.program import TrainingStep
@@ -26,14 +26,18 @@ class Preflight:
     """What was learnt before the first step."""
 
     shape: BatchShape
-    survey: Survey = field(default_factory=Survey)
+    gpu_query: GpuQuery = field(default_factory=GpuQuery)
     mixed_reason: str = ""
     checks: list[dict[str, Any]] = field(default_factory=list)
     baseline: dict[str, Any] | None = None
 
 
 def train(
-    plan: Plan, step: TrainingStep, preflight: Preflight, team: Team, profile_steps: range | None = None
+    plan: Plan,
+    step: TrainingStep,
+    preflight: Preflight,
+    process_group: ProcessGroup,
+    profile_steps: range | None = None,
 ) -> Session:
     """On the chief, the caller holds the run directory's lock."""
     engine, config, shape = step.engine, plan.config, preflight.shape
@@ -42,40 +46,40 @@ def train(
     with (
         stop_requests() as stop,
         engine.explaining_memory_errors(shape.memory_remedy),
-        closing(GpuMonitor(preflight.survey, watched)) as monitor,
+        closing(GpuMonitor(preflight.gpu_query, watched)) as monitor,
     ):
-        for line in describe_step(step, preflight.survey, preflight.mixed_reason):
+        for line in describe_step(step, preflight.gpu_query, preflight.mixed_reason):
             log.info(line)
         log.info(f"Batch:     {shape}")
         log.info(f"Run:       {plan.run.path} ({plan.origin})")
-        all_reduce_seconds = _verify_sums(step, team)
-        if team.is_chief:
+        all_reduce_seconds = _verify_sums(step, process_group)
+        if process_group.is_chief:
             plan.run.set_aside_after(plan.manifest.progress.step)
             plan.run.write_setup(config, plan.tokenizers)
 
-        peak = total_peak_flops([gpu.name for gpu in engine.describe().gpus] * team.size, runtime.precision)
+        peak = total_peak_flops([gpu.name for gpu in engine.describe().gpus] * process_group.size, runtime.precision)
         fp32_seconds = preflight.baseline["step_seconds"] if preflight.baseline else None
-        yardsticks = Yardsticks(shape.total_tokens, step.flops, peak, fp32_seconds, all_reduce_seconds)
-        session = Session(plan, step, shape, yardsticks, monitor, team)
+        baselines = Baselines(shape.total_tokens, step.flops, peak, fp32_seconds, all_reduce_seconds)
+        session = Session(plan, step, shape, baselines, monitor, process_group)
         _record_start(session, step, preflight)
-        team.wait_for_all()
+        process_group.wait_for_all()
         try:
-            run_loop(session, stop, profile_steps if team.is_chief else None)
+            run_loop(session, stop, profile_steps if process_group.is_chief else None)
         finally:
             session.writer.wait()
-        if team.is_chief:
+        if process_group.is_chief:
             _finish(session, plan, engine)
     return session
 
 
-def _verify_sums(step: TrainingStep, team: Team) -> float | None:
+def _verify_sums(step: TrainingStep, process_group: ProcessGroup) -> float | None:
     """Returns the seconds that a sum takes on its own. It also makes the connections that the run will need."""
     if (trial := step.trial_sum()) is None:
         return None
-    team.wait_for_all()
+    process_group.wait_for_all()
     seconds = trial.verify()
-    if team.size > 1 or step.engine.runtime.device == "gpu":
-        team.close_ports()
+    if process_group.size > 1 or step.engine.runtime.device == "gpu":
+        process_group.close_ports()
     log.info(f"Trial sum: {trial.size / 1e6:,.1f} MB of known values came out right, in {seconds * 1000:,.1f} ms")
     return seconds
 
@@ -93,8 +97,8 @@ def _record_start(session: Session, step: TrainingStep, preflight: Preflight) ->
         "kernels": str(step.kernel_choice),
         "versions": facts.versions,
         "gpu_names": [gpu.name for gpu in facts.gpus],
-        "workers": session.team.size,
-        "driver": preflight.survey.driver,
+        "workers": session.process_group.size,
+        "driver": preflight.gpu_query.driver,
         "batch": asdict(preflight.shape) | {"tokens": preflight.shape.total_tokens},
         "checks": preflight.checks,
     }

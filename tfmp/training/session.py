@@ -8,24 +8,24 @@ from dataclasses import asdict
 from typing import Any
 
 from tfmp.checkpoints.writer import CheckpointWriter
-from tfmp.cluster.team import Team
 from tfmp.data.prefetch import Prefetcher
 from tfmp.data.stream import Batch, BatchShape, RowStream
+from tfmp.distributed.process_group import ProcessGroup
 from tfmp.engines.base import Tensor
 from tfmp.errors import StoppedError
 from tfmp.hardware.monitor import GpuMonitor, tokens_per_joule
 from tfmp.logs import format_duration, log, waiting_for
+from tfmp.tasks.seq2seq.validation import Validator, evaluation_lines, event_fields, scores_at_start, updated_selection
 from tfmp.training.divergence import MOST_SKIPS, divergence
 from tfmp.training.hangs import HangGuard
 from tfmp.training.metrics.events import TrainEvent
 from tfmp.training.metrics.reporter import Reporter, SilentReporter
-from tfmp.training.metrics.throughput import Clock, Window, Yardsticks, sparing_garbage_collection
+from tfmp.training.metrics.throughput import Baselines, Clock, Window, sparing_garbage_collection
+from tfmp.training.optimizers import StepMetrics
 from tfmp.training.plan import Plan
 from tfmp.training.replica_weights import require_same_weights
 from tfmp.training.step.program import StagedBatch, TrainingStep
 from tfmp.training.step.schedule import learning_rate
-from tfmp.training.step.update import StepMetrics
-from tfmp.training.validation import Validator, evaluation_lines, event_fields, judge, scores_at_start
 
 _SIGNAL_POLL_SECONDS = 0.1
 
@@ -36,11 +36,11 @@ class Session:
         plan: Plan,
         training_step: TrainingStep,
         shape: BatchShape,
-        yardsticks: Yardsticks,
+        baselines: Baselines,
         monitor: GpuMonitor,
-        team: Team,
+        process_group: ProcessGroup,
     ) -> None:
-        self.team = team
+        self.process_group = process_group
         self.config = plan.config
         self.trainer = training_step.trainer
         self.progress = plan.manifest.progress.model_copy()
@@ -48,15 +48,15 @@ class Session:
         self.writer = CheckpointWriter(plan.run, self.config.train.keep_checkpoints)
         self.evaluates = bool(plan.eval_sets)
         self.validator = None
-        if plan.eval_sets and team.is_chief:
+        if plan.eval_sets and process_group.is_chief:
             self.validator = Validator(self.config, plan.eval_sets, plan.tokenizers, training_step, shape.batch_tokens)
         self._engine = training_step.engine
         self.reporter: Reporter | SilentReporter = SilentReporter()
-        if team.is_chief:
+        if process_group.is_chief:
             device = self._engine.runtime.device
             self.reporter = Reporter(plan.run, self.progress, device, self.config.train.reduce_in_16_bits)
         self._plan, self._training_step, self._shape = plan, training_step, shape
-        self._yardsticks, self._monitor = yardsticks, monitor
+        self._baselines, self._monitor = baselines, monitor
         self._window = Window()
         self._unsettled: list[tuple[Batch, Tensor]] = []
         self._loss_scale: float | None = None
@@ -106,7 +106,7 @@ class Session:
         with self._pause("compiling"), waiting_for("the training step to compile"):
             self._unsettled.append((staged.batch, self.trainer.step(staged.on_device)))
             self._until_closed.enter_context(sparing_garbage_collection())
-            self.team.wait_for_all()  # another worker may still be compiling
+            self.process_group.wait_for_all()  # another worker may still be compiling
             self._settle()
             log.info(f"Compiled and ran step {self.step:,} in {format_duration(self.clock.seconds_so_far())}")
         self._window.sum_waits.clear()
@@ -118,7 +118,7 @@ class Session:
         readings = self._monitor.read()
         self._monitor.restart()
         self.progress.training_seconds += seconds
-        fields, self._window = self._window.summary(seconds, self._yardsticks), Window()
+        fields, self._window = self._window.summary(seconds, self._baselines), Window()
         rate = fields["steps_per_s"]
         event: TrainEvent = {
             **fields,
@@ -139,7 +139,7 @@ class Session:
     def _compare_weights(self) -> None:
         if self._engine.runtime.all_replicas > 1 and self._weights_compared_at != self.step:
             with self._pause("comparing replicas"):
-                require_same_weights(self._training_step, self.team, self.step)
+                require_same_weights(self._training_step, self.process_group, self.step)
             self._weights_compared_at = self.step
 
     def evaluate(self, stop: threading.Event) -> bool:
@@ -147,11 +147,13 @@ class Session:
         self._compare_weights()  # a signal may have the chief save in the midst of it
         self.progress.is_evaluation_due = True
         with self._pause("evaluating"), waiting_for("the evaluation"):
-            results = self.team.from_chief(self._evaluate_and_heed(self.validator, stop) if self.validator else None)
+            results = self.process_group.from_chief(
+                self._evaluate_and_heed(self.validator, stop) if self.validator else None
+            )
             self.progress.is_evaluation_due = False
             sets, selection = self._plan.eval_sets, self.progress.selection
             if self.step:
-                selection = judge(selection, results[0], self.step, self.config.train)
+                selection = updated_selection(selection, results[0], self.step, self.config.train)
             else:  # which has no checkpoint, so it cannot be the best
                 selection = selection.model_copy(update={"at_start": scores_at_start(sets, results)})
             self.progress.selection = selection
@@ -177,7 +179,7 @@ class Session:
                     return evaluation.result()
                 self.save_on_chief()
                 self.writer.wait()
-                if self.team.size > 1:  # the others are waiting for the results, and all stop together
+                if self.process_group.size > 1:  # the others are waiting for the results, and all stop together
                     return evaluation.result()
                 raise self.stopped()
             finally:
@@ -190,9 +192,9 @@ class Session:
         """Stalls training only to copy the state to the host."""
         self._compare_weights()
         with self._pause("saving"):
-            if self.team.is_chief:
+            if self.process_group.is_chief:
                 self.save_on_chief()
-            self.team.wait_for_all()  # here, since an all-reduce may time out
+            self.process_group.wait_for_all()  # here, since an all-reduce may time out
 
     def save_on_chief(self) -> None:
         self.writer.wait()

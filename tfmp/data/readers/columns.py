@@ -4,9 +4,9 @@ import re
 
 from tfmp.config import Corpus
 from tfmp.data.readers.dialects import Row
-from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.languages import language_tag, languages_named_in
 from tfmp.data.readers.sides import Sides
+from tfmp.data.readers.warnings import warn
 from tfmp.errors import InputError
 
 _NUMBER_OR_ID = re.compile(r"[\W\d]*|(?=.*\d)[!-~]+")
@@ -30,12 +30,12 @@ def by_worded_header(cells: list[str], sides: Sides, place: str, is_first: bool)
     if is_heading and [len(each) for each in found] == [1, 1]:
         return found[0][0], found[1][0]
     if is_heading and not any(wanted) and len(named) == 2:
-        doubt(f"{place}: the config names no languages, so {cells[min(named)]!r} is read as the source.")
+        warn(f"{place}: the config names no languages, so {cells[min(named)]!r} is read as the source.")
         return min(named), max(named)
     if is_heading or (all(found) and found != [[0], [1]]):
         raise InputError(f"{place}: {sides.not_among(cells, 'columns')} If this row is a pair, set `header: false`.")
     if all(found):
-        doubt(f"{place}: {' | '.join(cells)[:80]!r} is read as a pair. If it is a header, set `header: true`.")
+        warn(f"{place}: {' | '.join(cells)[:80]!r} is read as a pair. If it is a header, set `header: true`.")
     return None
 
 
@@ -53,7 +53,7 @@ def check_first_two(rows: list[Row], width: int, corpus: Corpus) -> None:
                 f"{cells[-1][:40]!r}, and not sentences. {CHOOSE}"
             )
     if has_more:
-        doubt(f"{corpus.path} has {width} columns, and 1 and 2 are read as source and target. {CHOOSE}")
+        warn(f"{corpus.path} has {width} columns, and 1 and 2 are read as source and target. {CHOOSE}")
 
 
 def _share(pattern: re.Pattern[str], texts: list[str]) -> float:

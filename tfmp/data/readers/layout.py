@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from tfmp.config import Corpus
 from tfmp.data.readers.columns import CHOOSE, by_worded_header, check_first_two, looks_like_header
 from tfmp.data.readers.dialects import Dialect, Row
-from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.languages import known_language
 from tfmp.data.readers.sides import BadRecordError, Sides, labelled_columns, names_a_language
+from tfmp.data.readers.warnings import warn
 from tfmp.errors import InputError
 
 _HEADER_WITHIN_ROWS = 10
@@ -58,7 +58,7 @@ class Layout:
         if has_same_extras and (found := sides.by_name(chosen)):
             return replace(self, columns=(self.columns[found[0]], self.columns[found[1]]))
         if self.header and chosen[0] != chosen[1] and set(chosen) & set(before):
-            doubt(f"{place}: {' | '.join(chosen)!r} is read as a pair. If it begins other languages, split there.")
+            warn(f"{place}: {' | '.join(chosen)!r} is read as a pair. If it begins other languages, split there.")
         return None
 
 
@@ -132,7 +132,7 @@ def _below_header(
         if cells != header and (below == [header[c] for c in columns] or are_codes):
             raise InputError(f"{corpus.path}:{line}: each row names its languages in columns of their own. {CHOOSE}")
     if index:
-        doubt(f"{corpus.path}:{line} is the header, so the {index} row(s) above it are skipped as a title.")
+        warn(f"{corpus.path}:{line} is the header, so the {index} row(s) above it are skipped as a title.")
     named = max(number for number, name in enumerate(header, 1) if name.strip() or number - 1 in columns)
     return Layout(dialect, columns, line + 1, named, len(header), header)
 
@@ -178,7 +178,7 @@ def _by_position(dialect: Dialect, rows: list[Row], corpus: Corpus, sides: Sides
             raise InputError(f"{place}: the rows have {width} columns, so there is no {max(columns) + 1}. {CHOOSE}")
     elif len(labelled) == 2 and not (sides.source or sides.target):
         columns = (labelled[0], labelled[1])
-        doubt(f"{place}: the config names no languages, so {cells[columns[0]]!r} is read as the source.")
+        warn(f"{place}: the config names no languages, so {cells[columns[0]]!r} is read as the source.")
     elif sides.are_columns or (corpus.header and any(map(str.strip, cells[2:]))):
         raise InputError(f"{place}: {sides.not_among(cells, 'columns')}")
     elif labelled or (corpus.header is not False and sides.are_swapped(*cells[:2])):
@@ -191,9 +191,9 @@ def _by_position(dialect: Dialect, rows: list[Row], corpus: Corpus, sides: Sides
     if top >= _HEADER_WITHIN_ROWS:  # too many for a title, so they are read, as bad rows
         return Layout(dialect, columns, rows[0][0], width, width)
     if top:
-        doubt(f"{place} is the first row with two fields, so the {top} row(s) above it are skipped as a title.")
+        warn(f"{place} is the first row with two fields, so the {top} row(s) above it are skipped as a title.")
     if corpus.header is None and looks_like_header(rows[top:], columns):
-        doubt(f"{place}: {' | '.join(cells)[:80]!r} is read as a pair. If it is a header, set `header: true`.")
+        warn(f"{place}: {' | '.join(cells)[:80]!r} is read as a pair. If it is a header, set `header: true`.")
     return Layout(dialect, columns, line, width, width)
 
 

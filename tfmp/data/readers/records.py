@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from tfmp.config import Corpus
-from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.lines import MAX_LINE_CHARACTERS
 from tfmp.data.readers.sides import BadRecordError, Sides
+from tfmp.data.readers.warnings import warn
 from tfmp.errors import InputError
 
 MAX_RECORD_CHARACTERS = MAX_LINE_CHARACTERS
@@ -45,7 +45,7 @@ class BadRecords:
 
     def report(self) -> None:
         if self._count:
-            doubt(f"{self._count:,} bad row(s) are dropped. The first: {self._first}")
+            warn(f"{self._count:,} bad row(s) are dropped. The first: {self._first}")
 
 
 def pairs_by_language(
@@ -75,5 +75,5 @@ def pairs_by_language(
         raise InputError(f"{bad.file}: no unit has both sides: {sides.not_among(sorted(seen), 'languages')}")
     yield from [DROPPED] * unpaired
     if dropped:
-        doubt(f"{dropped:,} unit(s) of {bad.file} have no finished translation, and are dropped as empty.")
+        warn(f"{dropped:,} unit(s) of {bad.file} have no finished translation, and are dropped as empty.")
     bad.report()

@@ -19,8 +19,8 @@ from typing import Any
 
 from tfmp.config import Corpus
 from tfmp.config.formats import is_glob, refusal_of_format, without_compression
-from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.opening import MAX_LAYERS, File, first_bytes, open_bytes, open_seekable
+from tfmp.data.readers.warnings import warn
 from tfmp.errors import InputError
 
 _MOST_MEMBERS, _MOST_OPEN = 100_000, 8
@@ -63,7 +63,7 @@ def _of_one_split(files: list[File], path: Path, is_training: bool) -> list[File
     if not is_training:
         raise InputError(f"{path} holds both training and test files: {listed(files)}. Choose with `members`.")
     shown = listed([file for file in files if file in left_out])
-    doubt(f"{path} also holds test files, which are left out: {shown}. `members: '*'` trains on them too.")
+    warn(f"{path} also holds test files, which are left out: {shown}. `members: '*'` trains on them too.")
     return [file for file in files if file not in left_out]
 
 
@@ -74,7 +74,7 @@ def without_copies(groups: Sequence[tuple[File, ...]]) -> list[tuple[File, ...]]
     for name, group in zip(names, groups, strict=True):
         key = (name, *map(_digest, group)) if counts[name] > 1 else (name,)
         if (first := kept.setdefault(key, group)) is not group:
-            doubt(f"{group[0]} is a copy of {first[0]}, so it is left out.")
+            warn(f"{group[0]} is a copy of {first[0]}, so it is left out.")
     return list(kept.values())
 
 

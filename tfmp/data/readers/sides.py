@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tfmp.config import Corpus, DataConfig
-from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.languages import known_language, language_tag
+from tfmp.data.readers.warnings import warn
 from tfmp.errors import InputError
 
 _ROLES = (("source", "src"), ("target", "tgt", "trg"))
@@ -109,7 +109,7 @@ class Sides:
                     "`source_column` and `target_column` to positions."
                 )
             if not has_header:
-                doubt(f"{problem}. It is read as pairs all the same; `members` or `sheet` can leave it out.")
+                warn(f"{problem}. It is read as pairs all the same; `members` or `sheet` can leave it out.")
 
     def not_among(self, names: Sequence[str], kind: str) -> str:
         found = ", ".join(repr(name[:30]) for name in names[:12]) or "none"

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from tfmp.config import Corpus
-from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.layout import SPREADSHEET_QUOTING, find_layout
 from tfmp.data.readers.opening import File
 from tfmp.data.readers.records import MAX_RECORD_CHARACTERS, BadRecords, one_line
 from tfmp.data.readers.sides import BadRecordError, Sides
+from tfmp.data.readers.warnings import warn
 from tfmp.errors import InputError
 
 SAMPLE_LINES = 200
@@ -49,7 +49,7 @@ def read_rows(
             )
             continue
         if may_be_quoted and any(map(SPREADSHEET_QUOTING.fullmatch, (cells[source], cells[target]))):
-            doubt(
+            warn(
                 f"{path}:{line} is quoted as a spreadsheet does it, and in TSV quotes are text. "
                 "Set `format: csv` beside `path` to undo the quoting, or `format: tsv` to keep it."
             )

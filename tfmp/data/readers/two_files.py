@@ -9,13 +9,13 @@ from xml.sax.saxutils import unescape
 
 from tfmp.config import Corpus
 from tfmp.config.formats import without_compression
-from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.languages import known_language
 from tfmp.data.readers.lines import read_lines
 from tfmp.data.readers.opening import File
 from tfmp.data.readers.records import MAX_RECORD_CHARACTERS, one_line
 from tfmp.data.readers.shards import listed
 from tfmp.data.readers.sides import BadRecordError, Sides
+from tfmp.data.readers.warnings import warn
 from tfmp.errors import InputError
 
 _SGML_START = re.compile(r"\s*(<(srcset|refset|tstset|mteval)[\s>]|<doc\s[^>]*docid)", re.I)
@@ -163,11 +163,11 @@ def sides_by_name(files: Sequence[File], sides: Sides, whole: object) -> list[tu
         pairs.append((group[found[0]][1], group[found[1]][1]))
     grouped = {file.label for group in groups.values() for _, file in group}
     if others := [file for file in files if file.label not in grouped and not _OPUS_EXTRAS.fullmatch(file.name)]:
-        doubt(f"{whole} is read by its files for each language, and these others are left out: {listed(others)}.")
+        warn(f"{whole} is read by its files for each language, and these others are left out: {listed(others)}.")
     return pairs
 
 
-def doubts_about_names(source: Path, target: Path, sides: Sides) -> Iterator[str]:
+def warnings_about_names(source: Path, target: Path, sides: Sides) -> Iterator[str]:
     if source.exists() and target.exists() and source.samefile(target):
         yield f"{source} is both the source and the target, so the model learns to copy. Check `target`."
     languages = [language_of(path.name)[1] for path in (source, target)]

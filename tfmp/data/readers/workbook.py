@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from tfmp.config import Corpus
-from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.opening import File, open_seekable
 from tfmp.data.readers.records import DROPPED, one_line
 from tfmp.data.readers.sides import Sides
 from tfmp.data.readers.table import SAMPLE_LINES, read_rows
+from tfmp.data.readers.warnings import warn
 from tfmp.errors import InputError
 
 _CELL_END, _NO_TEXT = "\0", "\uffff"  # which no cell can hold
@@ -36,7 +36,7 @@ def read_workbook(file: File, corpus: Corpus, sides: Sides) -> Iterator[tuple[st
             lines = _lines(sheet, file)
             start = list(itertools.islice(lines, SAMPLE_LINES))
             if len(sheets) > 1 and any(start) and not any(_CELL_END in line for line in start):
-                doubt(f"{named} has only one column, so it is passed over.")
+                warn(f"{named} has only one column, so it is passed over.")
                 continue
             dropped = 0
             try:
@@ -46,7 +46,7 @@ def read_workbook(file: File, corpus: Corpus, sides: Sides) -> Iterator[tuple[st
             except InputError as error:
                 raise InputError(f"{error}{' `sheet` picks one sheet.' * (len(sheets) > 1)}") from error
             if dropped:
-                doubt(f"{dropped:,} row(s) of {named} hold an error, a date or a formatted number, and are dropped.")
+                warn(f"{dropped:,} row(s) of {named} hold an error, a date or a formatted number, and are dropped.")
 
 
 def _lines(sheet: Any, file: File) -> Iterator[str]:

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tfmp.config import Corpus
-from tfmp.data.readers.doubts import doubt
 from tfmp.data.readers.inline_codes import is_deletion, text_of
 from tfmp.data.readers.opening import File
 from tfmp.data.readers.records import BadRecords, Translations, pairs_by_language
 from tfmp.data.readers.sides import Sides
+from tfmp.data.readers.warnings import warn
 from tfmp.data.readers.xml_units import Element, attributes_of, tag_of, xml_units
 from tfmp.errors import InputError
 
@@ -38,7 +38,7 @@ def read_xml(file: File, corpus: Corpus, sides: Sides) -> Iterator[tuple[str, st
             return sides.by_name(languages)
         # These have a source and a target, whose languages they may leave out.
         if (order := sides.by_direction(*languages)) and not languages[1] and sides.languages[1]:
-            doubt(f"{file} states no target language, so check that it has the languages that the config asks for.")
+            warn(f"{file} states no target language, so check that it has the languages that the config asks for.")
         return order
 
     return pairs_by_language(units(), find, sides, BadRecords(file, corpus))
@@ -108,7 +108,7 @@ def _wmt(document: Element, file: File) -> Iterator[Translations]:
     languages = set()
     for side in document.iter("{*}src", "{*}ref"):
         if (language := attributes_of(side).get("lang", "")) in languages:
-            doubt(f"{file} has several references, and each document's first is read.")
+            warn(f"{file} has several references, and each document's first is read.")
             continue
         languages.add(language)
         for number, segment in enumerate(side.iter("{*}seg")):

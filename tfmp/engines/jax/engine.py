@@ -17,7 +17,7 @@ from tfmp.engines.jax.trainer import JaxTrainer
 from tfmp.engines.runtime import Peers, Runtime
 from tfmp.errors import HardwareError
 from tfmp.files import cache_root
-from tfmp.hardware.cards import survey_cards
+from tfmp.hardware.nvml import query_gpus
 
 _MEMORY_SHARE = 0.9
 _LIBRARY_PACKAGES = {
@@ -38,10 +38,10 @@ def _join(peers: Peers) -> None:
 
 
 def _limit_memory(runtime: Runtime) -> None:
-    """JAX takes its limit as a share of the whole card, however much of that others hold."""
+    """JAX takes its limit as a share of the whole GPU, however much of that others hold."""
     name = "XLA_CLIENT_MEM_FRACTION" if "XLA_CLIENT_MEM_FRACTION" in os.environ else "XLA_PYTHON_CLIENT_MEM_FRACTION"
-    cards = [(card.memory, card.memory_used or 0) for card in survey_cards().cards[: runtime.replicas] if card.memory]
-    limits = [(runtime.memory_limit or _MEMORY_SHARE * (total - used)) / total for total, used in cards]
+    gpus = [(gpu.memory, gpu.memory_used or 0) for gpu in query_gpus().gpus[: runtime.replicas] if gpu.memory]
+    limits = [(runtime.memory_limit or _MEMORY_SHARE * (total - used)) / total for total, used in gpus]
     share = min(limits, default=_MEMORY_SHARE)
     os.environ[name] = str(
         min(share, float(os.environ.get(name) or 1)) if runtime.memory_limit else os.environ.get(name, share)
@@ -73,7 +73,7 @@ class JaxEngine(Engine):
             with suppress(RuntimeError):  # already started; the count is checked above
                 jax.config.update("jax_num_cpu_devices", runtime.replicas)
             return
-        if runtime.shares_card:
+        if runtime.shares_gpu:
             os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         _limit_memory(runtime)
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, range(runtime.replicas))))

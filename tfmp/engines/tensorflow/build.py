@@ -1,4 +1,4 @@
-"""Which CUDA, cuDNN and cards this TensorFlow was built for."""
+"""Which CUDA, cuDNN and GPUs this TensorFlow was built for."""
 
 import re
 from pathlib import Path

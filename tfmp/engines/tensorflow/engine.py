@@ -21,7 +21,7 @@ from tfmp.engines.tensorflow.strategies import mirrored, multi_worker
 from tfmp.engines.tensorflow.trainer import TensorFlowTrainer
 from tfmp.engines.tensorflow.xla_options import compiling_with
 from tfmp.errors import HardwareError
-from tfmp.hardware.cards import survey_cards
+from tfmp.hardware.nvml import query_gpus
 
 
 class _Compiled:
@@ -66,11 +66,13 @@ class TensorFlowEngine(Engine):
     def _configure(self) -> None:
         runtime = self.runtime
         if runtime.keeps_programs and runtime.device == "gpu":
-            survey = survey_cards()
-            keep_programs([package_versions(), tf.__git_version__, survey.driver, [card.name for card in survey.cards]])
+            gpu_query = query_gpus()
+            keep_programs(
+                [package_versions(), tf.__git_version__, gpu_query.driver, [gpu.name for gpu in gpu_query.gpus]]
+            )
         self.set_tf32(runtime.tf32)
         tf.config.set_soft_device_placement(runtime.soft_placement)
-        if runtime.shares_card:
+        if runtime.shares_gpu:
             os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
         gpus = tf.config.list_physical_devices("GPU")[: runtime.replicas] if runtime.device == "gpu" else []
         with suppress(RuntimeError):  # already started; the count is checked above
@@ -89,7 +91,7 @@ class TensorFlowEngine(Engine):
             return FrameworkFacts(versions)
         libraries, built_for = cuda_build()
         details = map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))
-        gpus = [Gpu(card.get("device_name", "unknown GPU"), card.get("compute_capability")) for card in details]
+        gpus = [Gpu(gpu.get("device_name", "unknown GPU"), gpu.get("compute_capability")) for gpu in details]
         return FrameworkFacts(versions | libraries, gpus[: len(self.devices)], built_for)
 
     def set_tf32(self, enabled: bool) -> None:

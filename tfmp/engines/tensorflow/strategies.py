@@ -39,7 +39,7 @@ def multi_worker(peers: Peers, gpus: int) -> Any:
 
 
 def can_sum_in_xla(devices: Sequence[str]) -> bool:
-    """TensorFlow's XLA has no all-reduce on a CPU, and takes logical GPUs that share a card for one."""
+    """TensorFlow's XLA has no all-reduce on a CPU, and takes logical GPUs that share a GPU for one."""
     return "GPU" in devices[0] and len(devices) <= len(tf.config.get_visible_devices("GPU"))
 
 

@@ -1,12 +1,12 @@
-"""`tfmp.decoding.parts`, as TensorFlow operations."""
+"""`tfmp.generate.parts`, as TensorFlow operations."""
 
 from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfmp.decoding.sentences import CUT, RULES, SPACE, UNSPACED
 from tfmp.engines.base import Tensor
 from tfmp.export.saved_model.characters import code_points, has
+from tfmp.generate.sentences import CUT, RULES, SPACE, UNSPACED
 
 _ANY_LENGTH = tf.TensorShape([None])
 

@@ -1,20 +1,20 @@
-"""`tfmp.decoding.decoder.Decoder`, as TensorFlow operations around the very same search."""
+"""`tfmp.generate.generator.TextGenerator`, as TensorFlow operations around the very same search."""
 
 import tensorflow as tf
 
 from tfmp.checkpoints.trained import Trained
-from tfmp.decoding.batching import slots_within, usual_limit
-from tfmp.decoding.beams import Requests
-from tfmp.decoding.decoder import search_of
-from tfmp.decoding.loaded import SEARCH_BUDGET
-from tfmp.decoding.predictor import Ensemble
-from tfmp.decoding.search import search_all
-from tfmp.decoding.sentences import VISIBLE
-from tfmp.decoding.source_tags import SourceTags, as_pattern
 from tfmp.engines.base import Group, Tensor
 from tfmp.export.saved_model.characters import code_points, has
 from tfmp.export.saved_model.parts import join_parts, split_line
 from tfmp.export.saved_model.tokenizer import GraphTokenizer
+from tfmp.generate.batching import slots_within, usual_limit
+from tfmp.generate.beams import Requests
+from tfmp.generate.generator import search_of
+from tfmp.generate.loaded import SEARCH_BUDGET
+from tfmp.generate.predictor import Ensemble
+from tfmp.generate.search import search_all
+from tfmp.generate.sentences import VISIBLE
+from tfmp.generate.source_tags import SourceTags, as_pattern
 from tfmp.models.model import build_model
 
 _TEXTS = [tf.TensorSpec([None], tf.string, name="text")]

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from tfmp.data.token_table import TokenTable
-from tfmp.decoding.source_tags import LANGUAGE_CODE
 from tfmp.errors import InputError
+from tfmp.generate.source_tags import LANGUAGE_CODE
 from tfmp.huggingface import FAMILIES, Family
-from tfmp.huggingface.files import Theirs, read_json
+from tfmp.huggingface.files import HuggingFaceFile, read_json
 from tfmp.logs import log
 
 # Settings of `generate` that change its output and that tfmp does not take over, each with the value that is no change.
@@ -20,11 +20,11 @@ _NOT_CARRIED = {
 }
 
 
-class _Task(Theirs):
+class _Task(HuggingFaceFile):
     prefix: str = ""
 
 
-class Settings(Theirs, extra="allow"):
+class Settings(HuggingFaceFile, extra="allow"):
     """Of config.json, which older models also keep their generation settings in, or of generation_config.json."""
 
     model_type: str | None = None

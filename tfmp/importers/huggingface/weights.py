@@ -14,30 +14,28 @@ from tfmp.logs import log
 _LISTED = 4
 
 
-def converted_weights(
-    theirs: Arrays, family: Family, model: ModelConfig, vocabulary: Vocabulary, folder: Path
-) -> Arrays:
+def converted_weights(hf: Arrays, family: Family, model: ModelConfig, vocabulary: Vocabulary, folder: Path) -> Arrays:
     def refusal(problem: str) -> InputError:
         return InputError(
             f"The checkpoint in {folder} {problem}. "
             f"Give a {family.architecture} whose weights and config.json belong together."
         )
 
-    left, ours, missing = dict(theirs), {}, []
+    left, ours, missing = dict(hf), {}, []
     for weight in family.weights(model, vocabulary):
         copies = {name: left.pop(name) for name in weight.copies if name in left}
-        stored_as = weight.theirs[0] if weight.theirs[0] in left else next(iter(copies), None)
+        stored_as = weight.hf[0] if weight.hf[0] in left else next(iter(copies), None)
         if copies:  # a tied table may be stored under any of its names
-            left.setdefault(weight.theirs[0], next(iter(copies.values())))
-        missing += [name for name in weight.theirs if name not in left]
-        parts = {name: left.pop(name) for name in weight.theirs if name in left}
+            left.setdefault(weight.hf[0], next(iter(copies.values())))
+        missing += [name for name in weight.hf if name not in left]
+        parts = {name: left.pop(name) for name in weight.hf if name in left}
         for name, part in parts.items():
             if part.shape != weight.shape:
                 raise refusal(f"has {name} in the shape {part.shape}, and its config.json calls for {weight.shape}")
             if not np.isfinite(part).all():
                 raise refusal(f"has values in {name} that are not finite")
         for name, copy in copies.items():
-            if not np.array_equal(copy, parts[weight.theirs[0]]):
+            if not np.array_equal(copy, parts[weight.hf[0]]):
                 raise refusal(f"has other values in {name} than in {stored_as}, to which its config.json ties it")
         if not missing:
             ours[weight.ours] = weight.joined(list(parts.values()))

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from tfmp.errors import InputError
 from tfmp.importers.opennmt.catalog import Keys, find_model_type
+from tfmp.importers.opennmt.config import Note
 from tfmp.importers.opennmt.description import Description, read_description
-from tfmp.importers.opennmt.their_config import Note
 from tfmp.logs import log
 
 

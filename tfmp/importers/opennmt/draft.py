@@ -8,12 +8,12 @@ from tfmp.config import Config
 from tfmp.config.combinations import find_conflicts
 from tfmp.config.explain import dotted, explain_errors
 from tfmp.errors import InputError
-from tfmp.importers.opennmt.their_config import TheirConfig
+from tfmp.importers.opennmt.config import TheirConfig
 
 
 class Draft:
-    def __init__(self, theirs: TheirConfig) -> None:
-        self._theirs = theirs
+    def __init__(self, opennmt: TheirConfig) -> None:
+        self._theirs = opennmt
         self._tree: dict[str, Any] = {}
         self._sources: dict[str, str] = {}
 
@@ -45,5 +45,5 @@ class Draft:
         return config
 
     def _blame(self, key: str) -> str:
-        source = next((theirs for ours, theirs in self._sources.items() if f"{ours}.".startswith(f"{key}.")), None)
+        source = next((opennmt for ours, opennmt in self._sources.items() if f"{ours}.".startswith(f"{key}.")), None)
         return f"{self._theirs.origin(source)}: `{source}` does not suit tfmp: " if source else ""

@@ -3,8 +3,8 @@
 import re
 
 from tfmp.importers.opennmt.catalog import Keys
+from tfmp.importers.opennmt.config import TheirConfig
 from tfmp.importers.opennmt.draft import Draft
-from tfmp.importers.opennmt.their_config import TheirConfig
 
 _KEY = "params.freeze_layers"
 _INPUTTERS = {"features_inputter": ["source"], "labels_inputter": ["target"], "": ["source", "target"]}
@@ -17,15 +17,15 @@ _LAYER = re.compile(
 )
 
 
-def carry_frozen_layers(theirs: TheirConfig, draft: Draft, model: Keys) -> None:
-    sides = {side: key for side in _INPUTTERS[""] if theirs.switch(key := f"data.{side}_embedding.trainable") is False}
+def carry_frozen_layers(opennmt: TheirConfig, draft: Draft, model: Keys) -> None:
+    sides = {side: key for side in _INPUTTERS[""] if opennmt.switch(key := f"data.{side}_embedding.trainable") is False}
     prefixes: list[str] = []
-    for entry in theirs.entries(_KEY):
+    for entry in opennmt.entries(_KEY):
         path = str(entry).strip("/")
         if path and (inputter := path.removeprefix("examples_inputter").strip("/")) in _INPUTTERS:
             sides |= dict.fromkeys(_INPUTTERS[inputter], _KEY)
         elif (found := _prefixes_of(path, model)) is None:
-            theirs.leave(_KEY, f"tfmp has no weights that match {path} alone. Name the nearest in `train.freeze`.")
+            opennmt.leave(_KEY, f"tfmp has no weights that match {path} alone. Name the nearest in `train.freeze`.")
         else:
             prefixes += found
     if model["tie_embeddings"] in ("target", "none"):
@@ -33,7 +33,7 @@ def carry_frozen_layers(theirs: TheirConfig, draft: Draft, model: Keys) -> None:
     elif len(sides) == 2:
         prefixes.append("target_embedding")
     elif sides:
-        theirs.leave(sides.popitem()[1], "both sides share one table, which freezes only for both.")
+        opennmt.leave(sides.popitem()[1], "both sides share one table, which freezes only for both.")
     draft.set("train.freeze", list(dict.fromkeys(prefixes)) or None, _KEY)
 
 

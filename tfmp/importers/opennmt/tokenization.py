@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tfmp.config.yaml_tree import parse_yaml, read_yaml
 from tfmp.data.tokenizer import SHARED_MODEL, Tokenizers, load_words, read_tokenizer_files
-from tfmp.importers.opennmt.their_config import TheirConfig
+from tfmp.importers.opennmt.config import TheirConfig
 
 _SIDES = ("source", "target")
 _SAMPLING = ("sp_nbest_size", "sp_alpha", "nbest_size", "alpha")
@@ -16,43 +16,45 @@ _REMEDY = (
 )
 
 
-def carry_tokenizers(theirs: TheirConfig, model_dir: Path | None) -> Tokenizers:
+def carry_tokenizers(opennmt: TheirConfig, model_dir: Path | None) -> Tokenizers:
     paths = {}
     for side in _SIDES:
         key = f"data.{side}_vocabulary"
-        paths[f"{side}.vocab"] = _existing(theirs, key, model_dir)
-        if model := _sentencepiece_model(theirs, f"data.{side}_tokenization", model_dir):
+        paths[f"{side}.vocab"] = _existing(opennmt, key, model_dir)
+        if model := _sentencepiece_model(opennmt, f"data.{side}_tokenization", model_dir):
             paths[f"{side}.{SHARED_MODEL}"] = model
     files = read_tokenizer_files(paths, as_stored=True)
     source, target = (files.get(f"{side}.{SHARED_MODEL}") for side in _SIDES)
     if (source is None) != (target is None):
         key = f"data.{'source' if source else 'target'}_tokenization"
-        raise theirs.refusal(key, f"uses SentencePiece, and the other side does not. For both sides alike, {_REMEDY}")
+        raise opennmt.refusal(key, f"uses SentencePiece, and the other side does not. For both sides alike, {_REMEDY}")
     if source and source == target:
         files = {name: content for name, content in files.items() if name.endswith(".vocab")} | {SHARED_MODEL: source}
     for side in _SIDES:
         name = f"{side}.vocab"
-        files[name] = _with_their_ids(theirs, f"data.{side}_vocabulary", files[name], paths[name])
-    return Tokenizers(files, _source_has_end_token(theirs))
+        files[name] = _with_hf_ids(opennmt, f"data.{side}_vocabulary", files[name], paths[name])
+    return Tokenizers(files, _source_has_end_token(opennmt))
 
 
-def _existing(theirs: TheirConfig, key: str, model_dir: Path | None) -> Path:
-    path = theirs.path(key, model_dir)
+def _existing(opennmt: TheirConfig, key: str, model_dir: Path | None) -> Path:
+    path = opennmt.path(key, model_dir)
     if path is None:
-        raise theirs.refusal(key, "is not set. Give --config every file that onmt-main had")
+        raise opennmt.refusal(key, "is not set. Give --config every file that onmt-main had")
     if not path.is_file():
-        raise theirs.refusal(key, f"is {path}, which is no file. Correct it, or run this where onmt-main ran")
+        raise opennmt.refusal(key, f"is {path}, which is no file. Correct it, or run this where onmt-main ran")
     return path
 
 
-def _with_their_ids(theirs: TheirConfig, key: str, content: bytes, path: Path) -> bytes:
+def _with_hf_ids(opennmt: TheirConfig, key: str, content: bytes, path: Path) -> bytes:
     """OpenNMT-tf fixes the start and end ids, and gives unknown tokens the id after the last line."""
     words = load_words(content, str(path))
     if words[1:3] != ["<s>", "</s>"]:
-        raise theirs.refusal(key, f"is {path}, whose lines 2 and 3 are not <s> and </s>. Make it with onmt-build-vocab")
+        raise opennmt.refusal(
+            key, f"is {path}, whose lines 2 and 3 are not <s> and </s>. Make it with onmt-build-vocab"
+        )
     if "<unk>" not in words:
         return content
-    theirs.change(
+    opennmt.change(
         key,
         f"OpenNMT-tf gave the line <unk> an id apart from that of unknown tokens. It is now {_LISTED_UNKNOWN}; "
         "write that wherever your text has a literal <unk>.",
@@ -60,42 +62,42 @@ def _with_their_ids(theirs: TheirConfig, key: str, content: bytes, path: Path) -
     return "".join(f"{_LISTED_UNKNOWN if word == '<unk>' else word}\n" for word in words).encode()
 
 
-def _sentencepiece_model(theirs: TheirConfig, key: str, model_dir: Path | None) -> Path | None:
-    if (text := theirs.text(key)) and text.lstrip().startswith("{"):
-        theirs.merge(parse_yaml(text, theirs.origin(key), numbered=False), Path(), key)
+def _sentencepiece_model(opennmt: TheirConfig, key: str, model_dir: Path | None) -> Path | None:
+    if (text := opennmt.text(key)) and text.lstrip().startswith("{"):
+        opennmt.merge(parse_yaml(text, opennmt.origin(key), numbered=False), Path(), key)
     elif text:
-        file = _existing(theirs, key, model_dir)
-        theirs.merge(read_yaml(file), file, key)
-    if not theirs.keys_under(key):
+        file = _existing(opennmt, key, model_dir)
+        opennmt.merge(read_yaml(file), file, key)
+    if not opennmt.keys_under(key):
         return None
-    kind = theirs.text(f"{key}.type")
+    kind = opennmt.text(f"{key}.type")
     params = f"{key}.params" if kind else key
     if kind == "SpaceTokenizer":
-        theirs.value(f"{params}.in_graph")
+        opennmt.value(f"{params}.in_graph")
         return None
     if kind == "SentencePieceTokenizer":
         model_key, harmless = "model", {}
     elif kind in (None, "OpenNMTTokenizer"):
         model_key, harmless = "sp_model_path", {"mode": ("none",), "spacer_annotate": ("true", "yes", "on")}
-        mode = theirs.text(f"{params}.mode") or "conservative"
-        if mode != "none" or not theirs.value(f"{params}.{model_key}"):
-            raise theirs.refusal(key, f"is OpenNMTTokenizer in mode {mode}, not SentencePiece alone. {_REMEDY}")
+        mode = opennmt.text(f"{params}.mode") or "conservative"
+        if mode != "none" or not opennmt.value(f"{params}.{model_key}"):
+            raise opennmt.refusal(key, f"is OpenNMTTokenizer in mode {mode}, not SentencePiece alone. {_REMEDY}")
     else:
-        raise theirs.refusal(key, f"is {kind}. {_REMEDY}")
-    for option in theirs.keys_under(params):
-        name, value = option.removeprefix(f"{params}."), theirs.value(option)
+        raise opennmt.refusal(key, f"is {kind}. {_REMEDY}")
+    for option in opennmt.keys_under(params):
+        name, value = option.removeprefix(f"{params}."), opennmt.value(option)
         if name in _SAMPLING:
-            theirs.leave(option, "tfmp does not sample segmentations; it always takes the likeliest.")
+            opennmt.leave(option, "tfmp does not sample segmentations; it always takes the likeliest.")
         elif name != model_key and (value and str(value).lower()) not in (*_OFF, *harmless.get(name, ())):
-            raise theirs.refusal(option, f"changes the tokens. {_REMEDY}")
-    return _existing(theirs, f"{params}.{model_key}", model_dir)
+            raise opennmt.refusal(option, f"changes the tokens. {_REMEDY}")
+    return _existing(opennmt, f"{params}.{model_key}", model_dir)
 
 
-def _source_has_end_token(theirs: TheirConfig) -> bool:
+def _source_has_end_token(opennmt: TheirConfig) -> bool:
     start = "data.source_sequence_controls.start"
-    if theirs.switch(start):
-        raise theirs.refusal(start, "is on, and tfmp puts no start token before the source. Train such a model anew")
-    for key in theirs.keys_under("data.target_sequence_controls"):
-        if theirs.switch(key) is False:
-            raise theirs.refusal(key, "is off, and tfmp's targets have a start and an end token. Train anew")
-    return bool(theirs.switch("data.source_sequence_controls.end"))
+    if opennmt.switch(start):
+        raise opennmt.refusal(start, "is on, and tfmp puts no start token before the source. Train such a model anew")
+    for key in opennmt.keys_under("data.target_sequence_controls"):
+        if opennmt.switch(key) is False:
+            raise opennmt.refusal(key, "is off, and tfmp's targets have a start and an end token. Train anew")
+    return bool(opennmt.switch("data.source_sequence_controls.end"))

@@ -10,7 +10,7 @@ from tfmp.config import ModelConfig
 from tfmp.data.tokenizer import Vocabulary
 from tfmp.errors import InputError
 from tfmp.importers.opennmt.catalog import Keys
-from tfmp.importers.opennmt.their_checkpoint import TheirCheckpoint
+from tfmp.importers.opennmt.checkpoint import TheirCheckpoint
 
 # A shared table is stored once, under the first of these names that it has.
 _SOURCE = "examples_inputter/features_inputter/embedding"
@@ -69,7 +69,7 @@ def converted_weights(checkpoint: TheirCheckpoint, settings: ModelConfig, vocabu
     }
     weights, unused = {}, set(variables)
     for name, shape in build_model(settings, vocabulary, "fp32").weight_shapes().items():
-        parts = [by_token[name]] if name in by_token else list(_their_names(name, settings.norm))
+        parts = [by_token[name]] if name in by_token else list(_opennmt_names(name, settings.norm))
         if missing := [part for part in parts if part not in variables]:
             raise _not_plain(checkpoint, f"it has no {missing[0]}")
         unused -= set(parts)
@@ -85,7 +85,7 @@ def converted_weights(checkpoint: TheirCheckpoint, settings: ModelConfig, vocabu
     return weights
 
 
-def _their_names(name: str, norm: str) -> Iterator[str]:
+def _opennmt_names(name: str, norm: str) -> Iterator[str]:
     """Several, to be joined side by side, where we fuse projections."""
     stack, *middle, role = name.split(".")
     if middle == ["norm"]:

@@ -6,9 +6,9 @@ from tfmp.config import ModelConfig
 from tfmp.kernels.interface import Tensor
 from tfmp.kernels.reference.recurrence import lstm, lstm_step
 from tfmp.kernels.tensors import shape_of
-from tfmp.models.attention import CrossAttention
-from tfmp.models.context import DecodeSizes, DecodeState, Rows, Step
-from tfmp.models.stack import Block
+from tfmp.layers.attention import CrossAttention
+from tfmp.layers.context import DecodeSizes, DecodeState, Rows, Step
+from tfmp.layers.stack import Block
 
 USES_POSITIONS = False
 

@@ -2,9 +2,9 @@
 
 from tfmp.config import ModelConfig
 from tfmp.kernels.interface import Activation, Tensor
-from tfmp.models.attention import CrossAttention, SelfAttention
-from tfmp.models.context import INFERENCE, Pass, Rows, Step
-from tfmp.models.stack import Block
+from tfmp.layers.attention import CrossAttention, SelfAttention
+from tfmp.layers.context import INFERENCE, Pass, Rows, Step
+from tfmp.layers.stack import Block
 
 USES_POSITIONS = True
 

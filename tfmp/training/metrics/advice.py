@@ -36,7 +36,7 @@ def symptoms(event: Mapping[str, Any], device: str, sums_in_16_bits: bool = Fals
             yield (
                 "shared",
                 f"GPU {gpu['index']} is shared with {gpu['other_processes']} other process(es), which slows this "
-                "run and skews its figures. Pick a free card with CUDA_VISIBLE_DEVICES.",
+                "run and skews its figures. Pick a free GPU with CUDA_VISIBLE_DEVICES.",
             )
         mean, lowest = gpu["utilization"], gpu["utilization_min"]
         is_explained = is_input_bound or gpu["other_processes"]
@@ -52,7 +52,7 @@ def symptoms(event: Mapping[str, Any], device: str, sums_in_16_bits: bool = Fals
         yield (
             "skipped",
             f"{event['skipped_steps']} of the last {event['steps']} steps overflowed and were skipped. Use "
-            "--precision bf16 if the card has it, or lower `optimizer.learning_rate` or a static "
+            "--precision bf16 if the GPU has it, or lower `optimizer.learning_rate` or a static "
             "`optimizer.loss_scale`.",
         )
     speedup = event["speedup_vs_fp32"]

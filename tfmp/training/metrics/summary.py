@@ -8,19 +8,19 @@ from tfmp.data.tokenizer import padded_vocabulary
 from tfmp.engines.choosing import visible_capabilities
 from tfmp.engines.facts import FrameworkFacts
 from tfmp.engines.runtime import Runtime
-from tfmp.hardware.cards import Survey
+from tfmp.hardware.nvml import GpuQuery
 from tfmp.hardware.peaks import accelerated_precisions
 from tfmp.training.step.program import TrainingStep
 
 
-def describe_step(step: TrainingStep, survey: Survey, mixed_reason: str) -> Iterator[str]:
+def describe_step(step: TrainingStep, gpu_query: GpuQuery, mixed_reason: str) -> Iterator[str]:
     engine, model, config = step.engine, step.program.model, step.program.config
     facts, runtime = engine.describe(), engine.runtime
     versions = ", ".join(f"{name} {version}" for name, version in facts.versions.items())
     yield f"Engine:    {versions}; XLA {'on' if runtime.trains_with_xla else 'off'}"
     yield f"Kernels:   {step.kernel_choice}"
     yield f"Device:    {_describe_devices(runtime, facts, config)}"
-    visible = len(visible_capabilities(survey)) if runtime.device == "gpu" else 0
+    visible = len(visible_capabilities(gpu_query)) if runtime.device == "gpu" else 0
     if visible > runtime.replicas:
         yield f"Idle:      {visible - runtime.replicas} of the {visible} visible GPUs; --num_gpus all uses them"
     if runtime.all_replicas > 1 or config.train.reduce_in_16_bits:
@@ -58,7 +58,7 @@ def describe_tf32(runtime: Runtime, is_on: bool, facts: FrameworkFacts, is_sum_r
     if runtime.device == "cpu":
         return "on, with no effect on a CPU"
     if any(gpu.capability and "tf32" not in accelerated_precisions(gpu.capability) for gpu in facts.gpus):
-        return "on, with no effect: this card has no TF32"
+        return "on, with no effect: this GPU has no TF32"
     if runtime.precision == "tf32":
         return "on: every matmul rounds its inputs to 10 bits of mantissa"
     return "on, with no effect in this mode: no matmul is left in fp32"

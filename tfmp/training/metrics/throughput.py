@@ -48,7 +48,7 @@ class Clock:
 
 
 @dataclass(frozen=True)
-class Yardsticks:
+class Baselines:
     """What a window's speed is set against."""
 
     slots_a_side: int
@@ -90,7 +90,7 @@ class Window:
         else:
             self.skipped_steps += 1
 
-    def summary(self, seconds: float, against: Yardsticks) -> Throughput:
+    def summary(self, seconds: float, against: Baselines) -> Throughput:
         def rate(amount: float | None) -> float | None:
             return amount / seconds if self.timed_steps and amount is not None else None
 

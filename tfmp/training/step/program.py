@@ -19,13 +19,13 @@ from tfmp.engines.buckets import Buckets
 from tfmp.kernels.interface import OUTPUT_LAYER, Kernels, Ranges
 from tfmp.models.initial_weights import initial_weights
 from tfmp.models.model import build_model
+from tfmp.training.kernel_choice import KernelChoice
+from tfmp.training.optimizers import complete_state, update
 from tfmp.training.step.fp8_ranges import initial_ranges, next_ranges
 from tfmp.training.step.freezing import frozen_weights
-from tfmp.training.step.kernel_choice import KernelChoice
 from tfmp.training.step.known_sums import TrialSum
 from tfmp.training.step.loss_scale import choose_scaler
 from tfmp.training.step.schedule import learning_rate
-from tfmp.training.step.update import complete_state, update
 from tfmp.training.step.working_copies import initial_copies, next_copies, with_values_of
 
 _RATE, _TOKEN_WEIGHT = range(2)  # the step's scalars

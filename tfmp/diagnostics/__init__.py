@@ -1,0 +1,1 @@
+"""Checks and benchmarks. They use the trainer, which never uses them."""

@@ -1,0 +1,224 @@
+"""Runs each operation both ways, fused and as its reference, at a model's own widths and on a few rows."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from keras import ops
+
+from tfmp.config import Config
+from tfmp.data.tokenizer import padded_vocabulary
+from tfmp.engines.base import Engine, Tensor
+from tfmp.engines.runtime import ENGINE_NAMES
+from tfmp.errors import OutOfMemoryError
+from tfmp.kernels.fused import FusedKernels
+from tfmp.kernels.interface import (
+    OUTPUT_LAYER,
+    RELU,
+    Activation,
+    DenseWeights,
+    Dropout,
+    Kernels,
+    Neighbours,
+    NormWeights,
+    OutputWeights,
+    Ranges,
+    Scoring,
+    Visibility,
+)
+from tfmp.kernels.reference.kernels import ReferenceKernels
+from tfmp.kernels.tensors import to_float32
+from tfmp.training.kernel_choice import FP8_CASTS
+
+# Relative errors. Rounding alone stays under half of these, and one wrong row or mask is far over them.
+_TOLERANCE, _FP8_TOLERANCE, _FP8_CHAIN_TOLERANCE = 0.03, 0.2, 0.35
+_ROWS = 4
+_NORM_ELEMENTS = 2**21  # enough for the norm's gradient to loop, as it does in a real step
+_FP8_MATMUL = "matmul$f8"
+
+
+@dataclass(frozen=True)
+class Case:
+    function: Callable[..., Tensor]  # of the kernels and the float32 inputs
+    inputs: Sequence[np.ndarray]
+    output_shape: tuple[int, ...]
+    tolerance: float = _TOLERANCE
+
+
+def faults_of(engine: Engine, config: Config, fused: Kernels, operations: Sequence[str]) -> dict[str, str]:
+    cases, faults = Cases(config, "float16" if engine.runtime.precision == "fp16" else "bfloat16"), {}
+    for operation in operations:
+        try:
+            with engine.explaining_memory_errors("Free the GPU."):
+                found = (_fault(engine, fused, case, operation == FP8_CASTS) for case in cases.of(operation))
+                fault = next(filter(None, found), None)
+        except OutOfMemoryError:
+            raise
+        except Exception as error:  # whatever the framework or Triton raises here is the finding
+            fault = f"its fused kernel does not run on this GPU ({' '.join(str(error).split())[:200]})"
+        if fault:
+            faults[operation] = fault
+    return faults
+
+
+def _fault(engine: Engine, fused: Kernels, case: Case, in_fp8: bool) -> str | None:
+    upstream = np.random.default_rng(1).standard_normal(case.output_shape, np.float32)
+    arguments, results = engine.put([upstream, *case.inputs]), []
+    for kernels in (fused, ReferenceKernels()):
+        compiled = engine.compile(engine.with_gradients(functools.partial(case.function, kernels)))
+        output, gradients = engine.fetch(compiled(*arguments))
+        results.append([output, *gradients])
+        is_on_gpu = engine.runtime.device == "gpu"
+        if in_fp8 and kernels is fused and is_on_gpu and _FP8_MATMUL not in engine.optimized_hlo(compiled, arguments):
+            return f"{ENGINE_NAMES[engine.runtime.backend]} would multiply in bf16 on this GPU"
+    error = np.max(
+        [np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in zip(*results, strict=True)]
+    )
+    if error < case.tolerance:
+        return None
+    return f"its fused kernel disagrees with the reference on this GPU (relative error {error:.1e})"
+
+
+def _in_fp8(
+    kernels: Kernels, ranges: np.ndarray, layers: list[str], neighbours: dict[str, Neighbours] | None = None
+) -> Kernels:
+    """The reference stays as it is."""
+    if not isinstance(kernels, FusedKernels):
+        return kernels
+    return kernels.in_fp8(Ranges(ops.convert_to_tensor(ranges), layers, neighbours or {}))
+
+
+class Cases:
+    def __init__(self, config: Config, dtype: str) -> None:
+        self._config, self._dtype = config, dtype
+        self._model, self._width = config.model, config.data.max_length
+        self._generator = np.random.default_rng(0)
+
+    def of(self, operation: str) -> list[Case]:
+        if operation == FP8_CASTS:
+            return [self._feed_forward(in_fp8=True), self._handovers()]
+        builders = {"attention": self._attention, "norm": self._norm, "activation": self._feed_forward}
+        return [builders.get(operation, self._loss)()]
+
+    def _normal(self, *shape: int, scale: float = 1.0) -> np.ndarray:
+        return self._generator.standard_normal(shape, np.float32) * np.float32(scale)
+
+    def _narrow(self, x: Tensor) -> Tensor:
+        return ops.cast(x, self._dtype)
+
+    @staticmethod
+    def _dropout(rate: float, rows: int) -> Dropout | None:
+        return Dropout(rate, ops.arange(rows, dtype="int32") * 7919, "case") if rate else None
+
+    def _attention(self) -> Case:
+        """Causal self-attention, whose result is then the query of cross-attention."""
+        model, hidden, width = self._model, self._model.attention_size, self._width
+        scoring = Scoring(model.heads, model.attention_scale)
+        # Two rows, since the reference's memory grows with the square of the width: mixed lengths, and one sentence.
+        mixed = np.repeat(np.arange(width) + 1, np.resize([3, 23, 1, 70], width))[:width]
+        segments, rows = np.stack([mixed, np.ones(width)]).astype(np.int32), 2
+
+        def function(
+            kernels: Kernels, x: Tensor, memory: Tensor, kernel: Tensor, bias: Tensor, last: Tensor, line: Tensor = None
+        ) -> Tensor:
+            x, memory, ids = self._narrow(x), self._narrow(memory), ops.convert_to_tensor(segments)
+            dropout, output = self._dropout(self._model.attention_dropout, rows), DenseWeights("", last, None)
+            whole, query, key_value = (
+                DenseWeights("", kernel[:, part], bias[part])
+                for part in (slice(None), slice(hidden), slice(hidden, None))
+            )
+            biased = replace(scoring, position_bias=line)
+            x = kernels.attention([(x, whole)], output, biased, Visibility(ids, ids, causal=True), dropout)
+            return to_float32(
+                kernels.attention([(x, query), (memory, key_value)], output, scoring, Visibility(ids, ids), dropout)
+            )
+
+        shape, scale = (rows, width, hidden), hidden**-0.5
+        # Unscaled scores of inputs this large would be so sharp that rounding swamps the comparison.
+        softening = 1.0 if model.scale_attention else model.head_width**-0.25
+        weights = (self._normal(hidden, 3 * hidden, scale=scale * softening), self._normal(3 * hidden, scale=0.1))
+        inputs = [self._normal(*shape), self._normal(*shape), *weights, self._normal(hidden, hidden, scale=scale)]
+        if model.positions != "relative":
+            return Case(function, inputs, shape)
+        # The position bias's gradient is a small sum of terms that nearly cancel, so rounding weighs more in it.
+        return Case(function, [*inputs, self._normal(model.heads, 2 * width)], shape, 2 * _TOLERANCE)
+
+    def _norm(self) -> Case:
+        hidden, width = self._model.hidden_size, self._width
+        rows = max(1, _NORM_ELEMENTS // (width * hidden))
+
+        def function(
+            kernels: Kernels, x: Tensor, branch: Tensor, bias: Tensor, gamma: Tensor, beta: Tensor | None = None
+        ) -> Tensor:
+            norm, dropout = NormWeights(gamma, beta, self._model.norm_epsilon), self._dropout(self._model.dropout, rows)
+            return to_float32(ops.stack(kernels.add_norm(self._narrow(x), self._narrow(branch), bias, dropout, norm)))
+
+        shape, vectors = (rows, width, hidden), 2 + (self._model.norm_type == "layer")
+        return Case(function, [self._normal(*size) for size in (shape, shape, *[(hidden,)] * vectors)], (2, *shape))
+
+    def _feed_forward(self, in_fp8: bool = False) -> Case:
+        """The first layer's sums are exact and never zero, or rounding would flip some ReLUs and swamp the error."""
+        model, shape = self._model, (_ROWS, self._width, self._model.hidden_size)
+        activation = Activation(model.activation, model.gated_ffn)
+        wide = model.ffn_size * (1 + activation.is_gated)
+        x, inner = (np.rint(self._normal(*size, scale=0.5)) for size in (shape, (model.hidden_size, wide)))
+        bias = np.rint(self._normal(wide)) + np.float32(0.5)
+        if activation != RELU:  # by a power of two, into the range where the curves differ from a ReLU
+            shrink = np.float32(2.0 ** (2 - model.hidden_size.bit_length() // 2))
+            inner *= shrink
+            bias *= shrink
+        outer = self._normal(model.ffn_size, model.hidden_size, scale=model.ffn_size**-0.5)
+        ranges = np.array([4, 4, 16, 256, 1, 16], np.float32)
+
+        def function(kernels: Kernels, x: Tensor, inner: Tensor, bias: Tensor, outer: Tensor) -> Tensor:
+            kernels = _in_fp8(kernels, ranges, ["inner", "outer"]) if in_fp8 else kernels
+            layers = DenseWeights("inner", inner, bias), DenseWeights("outer", outer, None)
+            dropout = self._dropout(model.ffn_dropout, _ROWS)
+            return to_float32(kernels.feed_forward(self._narrow(x), *layers, activation, dropout))
+
+        return Case(function, (x, inner, bias, outer), shape, _FP8_TOLERANCE if in_fp8 else _TOLERANCE)
+
+    def _handovers(self) -> Case:
+        """A norm, cross-attention, a norm and the loss: every kernel that hands fp8 to a layer."""
+        model, hidden, size = self._model, self._model.hidden_size, self._model.attention_size
+        shape, vocab_size = (1, self._width, hidden), 1000
+        labels = self._generator.integers(vocab_size, size=shape[:2], dtype=np.int32)
+        segments = np.arange(self._width, dtype=np.int32)[None, :] // 8 + 1
+        ranges = np.array([8, 1, 1, 16, 2, 4, 8, 1, 16, 16, 2, 1], np.float32)
+        layers = ["query", "key_value", "last", *[OUTPUT_LAYER] * self._config.train.fp8_output_layer]
+        neighbours = {"first": Neighbours(None, "query"), "second": Neighbours("last", None)}
+
+        def function(
+            kernels: Kernels, x: Tensor, memory: Tensor, kernel: Tensor, last: Tensor, table: Tensor
+        ) -> Tensor:
+            kernels, ids = _in_fp8(kernels, ranges, layers, neighbours), ops.convert_to_tensor(segments)
+            first, second = (NormWeights(ops.ones(hidden), None, model.norm_epsilon, name) for name in neighbours)
+            _, x = kernels.first_norm(self._narrow(x), first)
+            inputs = [
+                (x, DenseWeights("query", kernel[:, :size], None)),
+                (self._narrow(memory), DenseWeights("key_value", kernel[:, size:], None)),
+            ]
+            scoring, visibility = Scoring(model.heads, model.head_width**-0.5), Visibility(ids, ids)
+            branch = kernels.attention(inputs, DenseWeights("last", last, None), scoring, visibility, None)
+            # Beside a residual of ones, the branch's size tells in the result, though that is normalised.
+            _, x = kernels.add_norm(ops.ones(shape, self._dtype), branch, None, None, second)
+            output = OutputWeights(table, None, vocab_size)
+            return kernels.loss(x, output, ops.convert_to_tensor(labels), ops.ones(shape[:2]), 0.1)
+
+        sizes = ((hidden, 3 * size), (size, hidden), (padded_vocabulary(vocab_size), hidden))
+        weights = [self._normal(*each, scale=hidden**-0.5) for each in sizes]
+        return Case(function, (self._normal(*shape), self._normal(*shape), *weights), (), _FP8_CHAIN_TOLERANCE)
+
+    def _loss(self) -> Case:
+        vocab_size, hidden, shape = self._config.data.vocab_size, 64, (1, self._width)
+        labels = self._generator.integers(vocab_size, size=shape, dtype=np.int32)
+        weights = self._generator.random(shape, np.float32) * 1024  # as a loss scale would, for fp16
+
+        def function(kernels: Kernels, x: Tensor, table: Tensor) -> Tensor:
+            ids, token_weights = map(ops.convert_to_tensor, (labels, weights))
+            output = OutputWeights(table, None, vocab_size)
+            return kernels.loss(self._narrow(x), output, ids, token_weights, self._config.train.label_smoothing)
+
+        table = self._normal(padded_vocabulary(vocab_size), hidden, scale=hidden**-0.5)
+        return Case(function, (self._normal(*shape, hidden), table), ())

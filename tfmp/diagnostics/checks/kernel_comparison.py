@@ -1,0 +1,80 @@
+"""Compares each fused kernel with its reference on this GPU before a run relies on it, and remembers the outcome."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import tfmp.kernels
+from tfmp.config import Config
+from tfmp.data.tokenizer import Vocabulary
+from tfmp.engines import Runtime, open_engine
+from tfmp.engines.choosing import visible_capabilities
+from tfmp.engines.opening import package_versions
+from tfmp.engines.remedies import explaining_no_gpu
+from tfmp.errors import CrashError
+from tfmp.files import cache_root, digest_of, file_sha256, write_atomically
+from tfmp.hardware.nvml import GpuQuery
+from tfmp.logs import log
+from tfmp.processes.gpu_lock import MemoryShare
+from tfmp.processes.side_by_side import SideBySide
+from tfmp.training.kernel_choice import KernelChoice, choose_kernels
+
+_MEMORY = 3 * 2**29
+_BYTES_A_SCORE = 40  # for the reference's attention, over both rows of its case
+
+
+def verified_kernels(config: Config, runtime: Runtime, vocabulary: Vocabulary, processes: SideBySide) -> KernelChoice:
+    data = config.data.model_copy(
+        update={"vocab_size": vocabulary.target_size}
+    )  # a base model or a file may have set it
+    config = config.model_copy(update={"data": data})
+    choice = choose_kernels(config, runtime, processes.gpu_query)
+    if not choice.fused:
+        return choice
+    memo = cache_root() / "kernels" / f"agreed-{kernel_fingerprint(config, runtime, processes.gpu_query)}.json"
+    with suppress(OSError, ValueError, TypeError):
+        if set(choice.fused) <= set(json.loads(memo.read_text())):
+            return choice
+    log.info(f"Comparing the fused {runtime.precision} kernels with their reference on this GPU")
+    scores = config.model.heads * config.data.max_length**2 * ("attention" in choice.fused)
+    try:
+        memory = _MEMORY + _BYTES_A_SCORE * scores
+        faults = processes.run("the kernels' comparison", memory, find_faults, config, runtime, choice)
+    except (CrashError, RuntimeError) as error:
+        log.warning(str(error))
+        faults = dict.fromkeys(choice.fused, "comparing the fused ones on this GPU crashed")
+    if not faults:  # a fault may pass, with a fuller disk or a busier GPU, so it is looked for again
+        write_atomically(memo, json.dumps(choice.fused))
+    verified = choice.without(faults)
+    if faults:
+        log.warning(f"Not every kernel that could be fused is, so the step is slower: {next(iter(faults.values()))}.")
+    return verified
+
+
+def find_faults(config: Config, runtime: Runtime, choice: KernelChoice, memory_share: MemoryShare) -> dict[str, str]:
+    """Why each operation that cannot be trusted cannot. Meant for a child process, as a bad kernel can crash one."""
+    with memory_share.compiling():
+        with explaining_no_gpu(runtime):
+            engine = open_engine(replace(memory_share.limit(runtime), replicas=1, xla=True, tf32=True))
+        from tfmp.diagnostics.checks.kernel_cases import faults_of  # imports Keras, so after the engine
+
+        return faults_of(engine, config, choice.build(), choice.fused)
+
+
+def kernel_fingerprint(config: Config, runtime: Runtime, gpu_query: GpuQuery) -> str:
+    """Everything that decides whether the fused kernels work, but the batch's size."""
+    sources = sorted(Path(tfmp.kernels.__file__).parent.rglob("*.py"))
+    return digest_of(
+        {
+            "sizes": [config.model.model_dump(), config.data.max_length, config.data.vocab_size],
+            "loss": [config.train.label_smoothing, config.train.fp8_output_layer],
+            "runtime": [runtime.backend, runtime.precision],
+            "hardware": [
+                gpu_query.driver,
+                [gpu.name for gpu in gpu_query.gpus[:1]],
+                visible_capabilities(gpu_query)[:1],
+            ],
+            "versions": [[file_sha256(path) for path in sources], package_versions()],
+        }
+    )

@@ -1,0 +1,154 @@
+"""One position of beam search, for sentences that each stand at a position of their own."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from keras import ops
+
+from tfmp.engines.base import Group, Tensor
+from tfmp.generate.shortlists import Sampling, drawn, likeliest, pick
+from tfmp.kernels.tensors import MASKED, shape_of, to_float32
+
+
+@dataclass(frozen=True)
+class Search:
+    beams: int
+    start_id: int
+    end_id: int
+    length_penalty: float
+    early_stop: bool = False  # end a sentence once `beams` have ended, whatever is still alive
+    banned_ids: tuple[int, ...] = ()
+    sampling: Sampling | None = None  # with one beam
+    renormalizes: bool = False  # the other tokens share the probability of the banned ones
+
+
+class Requests(NamedTuple):
+    """A row for each sentence."""
+
+    source_ids: Tensor  # padded with -1
+    limits: Tensor  # on the translation's length, end token included; 0 marks an unused row
+    prefixes: Tensor  # the ids that it must begin with, padded with -1 to the room for a translation
+    keys: Tensor  # which decide its random draws
+
+
+class Found(NamedTuple):
+    """Each sentence's hypotheses that have ended, best first. Unused ones have length 0."""
+
+    ids: Tensor
+    lengths: Tensor
+    log_probabilities: Tensor
+    scores: Tensor
+    is_cut: Tensor  # whether a hypothesis that had not ended at the limit was ahead
+    is_finite: Tensor  # whether the predictor's answers all were
+
+
+class Beams(NamedTuple):
+    requests: Requests
+    positions: Tensor
+    is_active: Tensor
+    alive: Group
+    found: Found
+
+
+def start_beams(requests: Requests, search: Search) -> Beams:
+    sentences, room = shape_of(requests.prefixes)
+    no_ids = ops.zeros((sentences, search.beams, room), "int32")
+    zeros = ops.zeros((sentences, search.beams), "int32")
+    impossible, never = to_float32(zeros) + MASKED, requests.limits < 0
+    alive = {
+        "ids": no_ids,
+        "last": zeros + search.start_id,
+        # Only the first beam starts, or all would make the same choices.
+        "log_probabilities": ops.where(ops.arange(search.beams) > 0, impossible, 0.0),
+    }
+    found = Found(no_ids, zeros, impossible, impossible, never, ops.logical_not(never))
+    return Beams(requests, zeros[:, 0], requests.limits > 0, alive, found)
+
+
+def extend_beams(before: Beams, log_probabilities: Tensor, search: Search) -> tuple[Beams, Tensor]:
+    """Also gives the beam that each live hypothesis came from.
+
+    A hypothesis ends when the end token is among its sentence's best `beams` candidates. A sentence is done when
+    `beams` have ended and no live one can still beat the best of them; one beam is greedy search.
+    """
+    beams, limits, was_active, lengths = search.beams, before.requests.limits, before.is_active, before.positions + 1
+
+    def penalty(tokens: Tensor) -> Tensor:
+        return ops.power(to_float32(ops.maximum(tokens, 1)), search.length_penalty)
+
+    if search.renormalizes and search.banned_ids:
+        allowed = ops.logsumexp(_without_banned(log_probabilities, search), axis=-1, keepdims=True)
+        log_probabilities = ops.where(log_probabilities > allowed, 0.0, log_probabilities - allowed)
+    candidates, parents, best_unended = _best_candidates(log_probabilities, before, search)
+    is_now = ops.equal(ops.arange(shape_of(before.alive["ids"])[2], dtype="int32"), before.positions[:, None, None])
+    candidates["ids"] = ops.where(is_now, candidates["last"][..., None], pick(before.alive["ids"], parents))
+    totals, is_end = candidates["log_probabilities"], ops.equal(candidates["last"], search.end_id)
+
+    ends = ops.logical_and(ops.logical_and(is_end, totals > MASKED / 2)[:, :beams], was_active[:, None])
+    scores = ops.where(ends, totals[:, :beams] / penalty(lengths)[:, None], MASKED)
+    newly_ended = (candidates["ids"][:, :beams], ops.cast(ends, "int32") * lengths[:, None], totals[:, :beams], scores)
+    pooled = [ops.concatenate(both, axis=1) for both in zip(before.found, newly_ended, strict=False)]
+    best = ops.top_k(pooled[-1], beams)[1]
+    ids, ended_lengths, ended_totals, scores = (pick(each, best) for each in pooled)
+    is_ahead = best_unended > MASKED / 2 if search.sampling else best_unended / penalty(lengths) > scores[:, 0]
+    is_cut = ops.where(ops.logical_and(was_active, lengths >= limits), is_ahead, before.found.is_cut)
+    # One value that is not finite makes all of a row's log-probabilities so.
+    is_broken = ops.any(ops.reshape(ops.isnan(log_probabilities[:, search.end_id]), (-1, beams)), axis=1)
+    is_finite = ops.logical_and(before.found.is_finite, ops.logical_not(ops.logical_and(is_broken, was_active)))
+
+    candidates["log_probabilities"] = ops.where(is_end, MASKED, totals)
+    going_on = ops.top_k(candidates["log_probabilities"], beams)[1]
+    alive = {key: pick(value, going_on) for key, value in candidates.items()}
+    is_open = ended_lengths[:, -1] < 1
+    if beams > 1 and not search.early_stop:
+        # A log-probability can only fall, so the best that can come of it is this at the full length.
+        is_open = ops.logical_or(is_open, alive["log_probabilities"][:, 0] / penalty(limits) > scores[:, 0])
+    is_active = ops.all(ops.stack([was_active, is_open, is_finite, lengths < limits]), axis=0)
+    found = Found(ids, ended_lengths, ended_totals, scores, is_cut, is_finite)
+    positions = ops.where(is_active, lengths, before.positions)
+    return Beams(before.requests, positions, is_active, alive, found), pick(parents, going_on)
+
+
+def _best_candidates(log_probabilities: Tensor, before: Beams, search: Search) -> tuple[Group, Tensor, Tensor]:
+    """Twice `beams` candidates, so that `beams` go on even if every hypothesis could end; their parents; and the best
+    log-probability of going on, whatever the limit.
+    """
+    requests, positions, beams = before.requests, before.positions, search.beams
+    forced = ops.where(
+        positions + 1 >= requests.limits, search.end_id, pick(requests.prefixes, positions[:, None])[:, 0]
+    )
+    free = _shortlist(log_probabilities, before, search)
+    count = free.shape[1] + 1  # the last is the token that a prefix or the limit forces, if any
+    tokens = ops.concatenate([free, ops.repeat(ops.maximum(forced, 0), beams)[:, None]], axis=1)
+    totals = (
+        ops.reshape(pick(log_probabilities, tokens), (-1, beams, count)) + before.alive["log_probabilities"][..., None]
+    )
+    tokens = ops.reshape(tokens, (-1, beams, count))
+    is_end, is_forced = ops.equal(tokens, search.end_id), ops.arange(count, dtype="int32") >= count - 1
+    if search.banned_ids:  # a beam as wide as the vocabulary shortlists them all the same
+        is_banned = ops.any(ops.equal(tokens[..., None], np.array(search.banned_ids, np.int32)), axis=-1)
+        totals = ops.where(ops.logical_and(is_banned, ops.logical_not(is_forced)), MASKED, totals)
+    best_unended = ops.max(ops.where(ops.logical_or(is_end, is_forced), MASKED, totals), axis=(1, 2))
+    is_empty = ops.logical_and(is_end, ops.equal(positions, 0)[:, None, None])  # which a translation never is
+    is_barred = ops.logical_or(ops.not_equal(is_forced, (forced >= 0)[:, None, None]), is_empty)
+    best, places = ops.top_k(ops.reshape(ops.where(is_barred, MASKED, totals), (-1, beams * count)), 2 * beams)
+    last = pick(ops.reshape(tokens, (-1, beams * count)), places)
+    return {"last": last, "log_probabilities": best}, places // count, best_unended
+
+
+def _without_banned(log_probabilities: Tensor, search: Search) -> Tensor:
+    is_banned = np.isin(np.arange(log_probabilities.shape[-1]), search.banned_ids)
+    return log_probabilities + np.where(is_banned, MASKED, 0).astype(np.float32)
+
+
+def _shortlist(log_probabilities: Tensor, before: Beams, search: Search) -> Tensor:
+    ids = np.arange(log_probabilities.shape[-1])
+    if search.banned_ids:
+        log_probabilities = _without_banned(log_probabilities, search)
+    if search.sampling is None:
+        return likeliest(log_probabilities, search.beams + 1)
+    is_empty = ops.logical_and(ids == search.end_id, ops.equal(before.positions, 0)[:, None])
+    return drawn(
+        ops.where(is_empty, MASKED, log_probabilities), before.requests.keys, before.positions, search.sampling
+    )

@@ -1,0 +1,111 @@
+"""A trained model, or an ensemble of them, on a device, ready to translate and score."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tfmp.checkpoints.trained import Trained
+from tfmp.config import DecodingConfig, load_config
+from tfmp.data.readers import with_prefix
+from tfmp.engines import Runtime, open_engine
+from tfmp.engines.remedies import cuda_remedy
+from tfmp.errors import HardwareError, InputError
+from tfmp.generate.scorer import Scorer, encode_pairs
+from tfmp.generate.source_tags import SourceTags
+from tfmp.generate.translation import not_finite
+from tfmp.logs import log
+
+_SCORING_SLOTS = 2048
+_MOST_TOKENS_A_CHARACTER = 5  # its four bytes, and the space that is put before a line
+# On a CPU, a larger batch loses more by outgrowing the processor's caches than it gains in the matmuls.
+SEARCH_BUDGET = {"gpu": 16_384, "cpu": 2048}
+
+
+class LoadedModel:
+    def __init__(self, members: Sequence[Trained], runtime: Runtime, configure: bool = True) -> None:
+        """The first member's settings hold for all."""
+        try:
+            self.engine = open_engine(replace(runtime, replicas=1, shares_gpu=True, keeps_programs=True), configure)
+        except HardwareError as error:
+            raise HardwareError(f"{error} {cuda_remedy(runtime.backend)} --device cpu needs none.") from error
+        from tfmp.generate.generator import TextGenerator
+        from tfmp.models.model import build_model
+
+        self._has_told_of_prefixes = False
+        self._members = [(member.description, member.config) for member in members]
+        self.config, self.tokenizers = members[0].config, members[0].tokenizers
+        models = [build_model(member.config.model, self.tokenizers.vocabulary, runtime.precision) for member in members]
+        with self.engine.explaining_memory_errors("Free the GPU, or pass --device cpu."):
+            self.weights = self.engine.put([member.weights for member in members])
+        source, target = map(min, zip(*(member.config.data.length_limits for member in members), strict=True))
+        self.tags, budget = SourceTags.of(self.config, self.tokenizers.source), SEARCH_BUDGET[runtime.device]
+        self.decoder = TextGenerator(self.engine, models, self.tokenizers, (source, target), budget, tags=self.tags)
+        self.scorer = Scorer(self.engine, models, self.config.data.max_length, _SCORING_SLOTS)
+
+    def prefix_for(self, given: str | None) -> str:
+        """What is put before each source. A model that was always trained with one is lost without it."""
+        prefix = self.config.decoding.source_prefix if given is None else given
+        for name, config in self._members if given is None else ():
+            if (config.decoding.source_prefix or "") != (prefix or ""):
+                raise InputError(
+                    f"{name} has the source prefix {config.decoding.source_prefix or ''!r}, and the first model has "
+                    f"{prefix or ''!r}. Pass the one for all of them as --source_prefix."
+                )
+        trained = dict.fromkeys(corpus.source_prefix for corpus in self.config.data.train)
+        if prefix is None and len(trained) == 1 and all(trained) and not self._has_told_of_prefixes:
+            self._has_told_of_prefixes = True
+            log.info(
+                f"In training, every source began with {next(iter(trained))!r}. If yours do not, pass --source_prefix."
+            )
+        return prefix or ""
+
+    def prefixed(self, pairs: Sequence[tuple[str, str]], prefix: str, first_pair: int = 1) -> list[tuple[str, str]]:
+        """As the model must see them."""
+        self.tags.require_choice((source for source, _ in pairs), prefix, first_pair)
+        return [with_prefix((source.removeprefix(prefix), target), prefix) for source, target in pairs]
+
+    def score(self, pairs: Sequence[tuple[str, str]], first_pair: int = 1) -> list[float]:
+        scores = self.scorer.score(self.weights, encode_pairs(self.tokenizers, pairs)).tolist()
+        for number, score in enumerate(scores, first_pair):
+            if not math.isfinite(score):
+                raise not_finite(f"pair {number}", self.engine.runtime.precision)
+        return list(scores)
+
+    def search_settings(self, changes: Mapping[str, Any]) -> DecodingConfig:
+        """The run's own, but for the changes that are not None. Asking for a beam turns the run's sampling off."""
+        given = {key: value for key, value in changes.items() if value is not None}
+        given["source_prefix"] = self.prefix_for(changes.get("source_prefix"))
+        own = self.config.decoding.model_dump()
+        own = {key: value for key, value in own.items() if not (key.startswith("sampling_") and "beam_size" in given)}
+        settings = load_config([], flags={"decoding": own | given}).decoding
+        if settings.is_sampling and given.get("beam_size", 1) > 1:
+            raise InputError(
+                "Sampling draws tokens in place of a beam search. Leave out --beam_size; --n_best N gives N draws."
+            )
+        if "seed" in given and not settings.is_sampling:
+            log.warning("--seed has no effect on a search. To sample, pass --sampling_topk or another --sampling flag.")
+        return settings
+
+    def require_scorable(
+        self, pairs: Iterable[tuple[str, str]], name: str, most_tokens: int | None = None, first_pair: int = 1
+    ) -> None:
+        """Scoring needs memory by the square of a pair's length, and a host that runs out kills the process."""
+        limit = most_tokens or max(self.config.decoding.max_scored_length, self.config.data.max_length)
+        for number, pair in enumerate(pairs, first_pair):
+            for text, tokenizer in zip(pair, (self.tokenizers.source, self.tokenizers.target), strict=True):
+                if (
+                    len(text) >= limit // _MOST_TOKENS_A_CHARACTER
+                    and (length := len(tokenizer.encode([text])[0])) >= limit
+                ):
+                    raise InputError(
+                        f"Pair {number} of {name} has {length + 1:,} tokens on one side, over --max_scored_length "
+                        f"({limit:,}). Split it into sentences, or raise that limit if there is memory for it."
+                    )
+
+
+def require_n_best(n_best: int, settings: DecodingConfig) -> None:
+    if n_best < 1:
+        raise InputError(f"--n_best is {n_best}. Make it at least 1.")
+    if n_best > settings.beam_size and not settings.is_sampling:
+        raise InputError(f"--n_best is {n_best}, more than the beam ({settings.beam_size}). Raise --beam_size.")

@@ -1,0 +1,73 @@
+"""Log-probabilities of given translations, in packed rows as wide as each pair needs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tfmp.data.dataset import seeded
+from tfmp.data.packing import pack
+from tfmp.data.rows import Plane, rows_from_pairs
+from tfmp.data.tokenizer import Tokenizers
+from tfmp.engines.base import Engine, Group, Tensor
+
+if TYPE_CHECKING:
+    from tfmp.models import TranslationModel
+
+EncodedPair = tuple[list[int], list[int]]
+
+
+def encode_pairs(tokenizers: Tokenizers, pairs: Sequence[tuple[str, str]]) -> list[EncodedPair]:
+    sources = tokenizers.source.encode([source for source, _ in pairs])
+    targets = tokenizers.target.encode([target for _, target in pairs])
+    return list(zip(map(tokenizers.finish_source, sources), map(tokenizers.finish_target, targets), strict=True))
+
+
+class Scorer:
+    def __init__(self, engine: Engine, models: Sequence["TranslationModel"], width: int, token_budget: int) -> None:
+        self.shapes: set[tuple[int, int]] = set()
+        self.before_batch: Callable[[], None] = lambda: None
+        self._engine = engine
+        self._width = width
+        self._token_budget = token_budget
+
+        def score(weights: list[Group], rows: Tensor) -> Tensor:
+            from tfmp.generate.predictor import Ensemble  # imports Keras, so after the engine
+
+            return Ensemble(models, weights).score(rows)
+
+        self._score = engine.compile(score)
+
+    def score(self, weights: Sequence[Group], pairs: Sequence[EncodedPair]) -> np.ndarray:
+        """Each pair's summed log-probability in nats, end token included."""
+        by_width = defaultdict(list)
+        for index, pair in enumerate(pairs):
+            by_width[self.width_for(pair)].append(index)
+        scores = np.zeros(len(pairs))
+        for width, members in by_width.items():
+            remedy = f"It was scoring pairs of up to {width:,} tokens. Shorten them, or lower `train.batch_tokens`."
+            with self._engine.explaining_memory_errors(remedy):
+                scores[members] = self._score_packed(weights, [pairs[index] for index in members], width)
+        return scores
+
+    def width_for(self, pair: EncodedPair) -> int:
+        """The training width, doubled as often as the pair needs."""
+        return self._width << ((max(map(len, pair)) - 1) // self._width).bit_length()
+
+    def _score_packed(self, weights: Sequence[Group], pairs: list[EncodedPair], width: int) -> np.ndarray:
+        lengths = np.array([[len(source), len(target)] for source, target in pairs])
+        packing = pack(lengths[:, 0], lengths[:, 1], width, seeded(0))
+        shape = (max(1, self._token_budget // width), width)
+        self.shapes.add(shape)
+        scores = np.zeros(len(pairs))
+        for first in range(0, packing.rows, shape[0]):
+            self.before_batch()
+            starts = packing.row_starts[first : first + shape[0] + 1]
+            chosen = packing.order[starts[0] : starts[-1]]
+            sources, targets = zip(*(pairs[index] for index in chosen), strict=True)
+            rows = rows_from_pairs(sources, targets, shape, np.repeat(np.arange(len(starts) - 1), np.diff(starts)))
+            by_token = self._engine.fetch(self._score(list(weights), self._engine.put(rows)))
+            real = by_token[rows[:, Plane.TARGET_SEGMENTS] > 0].astype(np.float64)
+            scores[chosen] = np.add.reduceat(real, np.cumsum(lengths[chosen, 1]) - lengths[chosen, 1])
+        return scores

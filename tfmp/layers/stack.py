@@ -1,0 +1,108 @@
+"""An encoder or decoder: blocks joined by residual connections and layer norms."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import keras
+
+from tfmp.config import ModelConfig
+from tfmp.kernels.interface import Neighbours, Tensor
+from tfmp.kernels.tensors import shape_of
+from tfmp.layers.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
+from tfmp.layers.core import Dense, NamedLayer, Norm
+from tfmp.layers.positions import PositionBias
+
+
+class Block(NamedLayer):
+    """A residual branch, less the bias of its `last` layer: the stack adds that, with dropout and the norm."""
+
+    input_role: str  # of the one dense layer that reads the block's input
+
+    def __init__(self, name: str, policy: str, config: ModelConfig, inner_size: int) -> None:
+        super().__init__(name, policy)
+        self.settings = config
+        self.norm = Norm(f"{name}.norm", policy, config)
+        self.last = self.new_dense("output", inner_size, config.hidden_size)
+
+    def new_dense(self, role: str, inputs: int, outputs: int) -> Dense:
+        return Dense(f"{self.name}.{role}", self.dtype_policy.name, inputs, outputs, self.settings.bias)
+
+    def call(self, x: Tensor, rows: Rows) -> Tensor:
+        raise NotImplementedError
+
+    def start(self, state: DecodeState, sizes: DecodeSizes) -> None:
+        """Adds this block's entries to `state`, as zeros."""
+
+    def read_source(self, memory: Tensor) -> dict[str, Tensor]:
+        """This block's entries of `DecodeState.source`."""
+        return {}
+
+    def decode(self, x: Tensor, step: Step) -> Tensor:
+        raise NotImplementedError
+
+    def attention_flops(self, width: int) -> int:
+        """Forward FLOPs a token in matmuls that involve no weight."""
+        return 0
+
+
+class Stack(NamedLayer):
+    def __init__(self, name: str, policy: str, config: ModelConfig, blocks: Sequence[Block]) -> None:
+        super().__init__(name, policy)
+        self.position_bias = None
+        if config.positions == "relative":
+            self.position_bias = PositionBias(f"{name}.position_bias", policy, config, looks_ahead=name == "encoder")
+        self.blocks = list(blocks)
+        self.dropout_rate = config.dropout
+        self.final_norm = None
+        if config.norm == "pre":
+            self.final_norm = Norm(f"{name}.norm", policy, config)
+
+    def call(self, x: Tensor, rows: Rows) -> Tensor:
+        if self.position_bias is not None:
+            rows = replace(rows, position_bias=self.position_bias.for_rows(shape_of(x)[1]))
+        if rows.run.recompute:
+            return self._run(x, rows.run, lambda block, inputs: _recomputed(block, inputs, rows))
+        return self._run(x, rows.run, lambda block, inputs: block(inputs, rows=rows))
+
+    def decode(self, x: Tensor, step: Step) -> Tensor:
+        return self._run(x, INFERENCE, lambda block, inputs: block.decode(inputs, step))
+
+    def norm_neighbours(self) -> dict[str, Neighbours]:
+        if self.final_norm is None:  # a norm's output is then the next residual too, which needs its 16 bits
+            return {block.norm.name: Neighbours(block.last.name, None) for block in self.blocks}
+        norms = [*(block.norm.name for block in self.blocks), self.final_norm.name]
+        before = [None, *(block.last.name for block in self.blocks)]
+        after = [*(f"{block.name}.{block.input_role}" for block in self.blocks), None]
+        return dict(zip(norms, map(Neighbours, before, after), strict=True))
+
+    def _run(self, x: Tensor, run: Pass, apply: Callable[[Block, Tensor], Tensor]) -> Tensor:
+        norms = [block.norm.values() for block in self.blocks]
+        residual = x
+        if self.final_norm is not None:
+            # With pre-norm, each sum is followed by the next block's norm, so one kernel does both.
+            first, *norms = (*norms, self.final_norm.values())
+            residual, x = run.kernels.first_norm(x, first)
+        for block, norm in zip(self.blocks, norms, strict=True):
+            branch = apply(block, x)
+            dropout = run.dropout(self.dropout_rate, block.last.name)
+            total, x = run.kernels.add_norm(residual, branch, block.last.values().bias, dropout, norm)
+            residual = x if self.final_norm is None else total
+        return x
+
+
+def _recomputed(block: Block, x: Tensor, rows: Rows) -> Tensor:
+    """Everything that needs a gradient is an argument, since TensorFlow gives none to what a closure holds."""
+    shared = {name: tensor for name in ("memory", "position_bias") if (tensor := getattr(rows, name)) is not None}
+    ranges = rows.run.kernels.ranges
+    if ranges is not None:
+        shared["ranges"] = ranges.values
+
+    def branch(x: Tensor, *others: Tensor) -> Tensor:
+        given, run = dict(zip(shared, others, strict=False)), rows.run
+        if ranges is not None:
+            run = replace(run, kernels=run.kernels.in_fp8(replace(ranges, values=given.pop("ranges"))))
+        values = zip(block.weights, others[len(shared) :], strict=True)
+        with keras.StatelessScope(list(values), initialize_variables=False):
+            return block(x, rows=replace(rows, run=run, **given))
+
+    return keras.remat(branch)(x, *shared.values(), *(weight.value for weight in block.weights))

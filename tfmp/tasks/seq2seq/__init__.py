@@ -1,0 +1,1 @@
+"""Translation with an encoder-decoder, on packed pairs."""

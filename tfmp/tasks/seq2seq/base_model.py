@@ -1,0 +1,113 @@
+"""What a run takes from the one that it fine-tunes, which `train.init_from` names."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+
+from tfmp.checkpoints.manifest import DROPOUT_KEYS, Manifest, architecture_of
+from tfmp.checkpoints.run_directory import RunDirectory
+from tfmp.checkpoints.store import Arrays
+from tfmp.checkpoints.trained import Trained, open_trained, require_match, run_folder
+from tfmp.config import Config, Corpus, DataConfig, ModelConfig
+from tfmp.data.tokenizer import Tokenizers, Vocabulary, padded_vocabulary
+from tfmp.errors import InputError
+
+
+def with_inherited_settings(config: Config) -> Config:
+    """Unless stated, the architecture, the source prefix and an imported model's dropout are the base model's."""
+    if config.train.init_from is None:
+        return config
+    run = RunDirectory(config.model_dir) if config.model_dir else None
+    if run and (manifest := run.newest_manifest()):  # the base model may be gone by now
+        model, earlier = ModelConfig(**manifest.architecture), run.earlier_config()
+    else:
+        earlier = RunDirectory.existing(run_folder(config.train.init_from)).read_config()
+        model = earlier.model
+    inherited = architecture_of(model) | (
+        earlier.model.model_dump(include=DROPOUT_KEYS) if earlier and earlier.data.token_table else {}
+    )
+    unstated = {key: value for key, value in inherited.items() if key not in config.model.model_fields_set}
+    data, decoding = config.data, config.decoding
+    if earlier and "source_end_token" not in data.model_fields_set:
+        data = data.model_copy(update={"source_end_token": earlier.data.source_end_token})
+    if earlier and decoding.source_prefix is None:
+        decoding = decoding.model_copy(update={"source_prefix": _prefix_to_keep(earlier.decoding.source_prefix, data)})
+    if earlier and "renormalize_logits" not in decoding.model_fields_set:
+        decoding = decoding.model_copy(update={"renormalize_logits": earlier.decoding.renormalize_logits})
+    if decoding.source_prefix:
+        data = _with_prefix(data, decoding.source_prefix)
+    return config.model_copy(
+        update={"model": config.model.model_copy(update=unstated), "data": data, "decoding": decoding}
+    )
+
+
+def _prefix_to_keep(inherited: str | None, data: DataConfig) -> str | None:
+    """The base model's, unless every corpus states another. Then it is theirs, if they agree."""
+    stated = {corpus.source_prefix for corpus in data.train}
+    if not inherited or not stated or stated & {None, inherited}:
+        return inherited
+    return (stated.pop() or None) if len(stated) == 1 else None
+
+
+def _with_prefix(data: DataConfig, prefix: str) -> DataConfig:
+    """Or the model would be trained on other inputs than it is later given."""
+
+    def prefixed(corpus: Corpus) -> Corpus:
+        return corpus if corpus.source_prefix is not None else corpus.model_copy(update={"source_prefix": prefix})
+
+    held_out: Any = tuple(map(prefixed, data.eval_sets)) or None
+    return data.model_copy(
+        update={
+            "train": tuple(map(prefixed, data.train)),
+            "eval": held_out[0] if isinstance(data.eval, Corpus) else held_out,
+        }
+    )
+
+
+def inherited_weights(config: Config, tokenizers: Tokenizers) -> tuple[Arrays, str]:
+    """With rows for any tokens that were added, and a description of where they come from."""
+    assert config.train.init_from is not None
+    base = open_trained(config.train.init_from)
+    is_extension = config.data.extend_vocabulary and tokenizers.source_end_token == base.tokenizers.source_end_token
+    expected = tokenizers if is_extension else base.tokenizers
+    theirs = Manifest(architecture=architecture_of(base.config.model), tokenizer=expected.digest)
+    require_match(config.train.init_from, theirs, config.model, tokenizers)
+    weights = _grown(base, tokenizers.vocabulary, config.seed)
+    for name in weights:
+        if weights[name] is not base.weights[name] and name.endswith(".table") and config.train.freezes(name):
+            raise InputError(
+                f"`data.extend_vocabulary` adds rows to {name}, and `train.freeze` would leave them random. "
+                "Take that table out of `train.freeze`."
+            )
+    return weights, base.description
+
+
+def weights_to_start_from(config: Config, vocabulary: Vocabulary, shapes: dict[str, tuple[int, ...]]) -> Arrays | None:
+    """The run's newest, or its base model's. None for a new run, and for weights of another shape."""
+    run = RunDirectory(config.model_dir) if config.model_dir else None
+    if run and run.steps():
+        weights = run.newest_intact(("weights",)).state["weights"]
+    elif config.train.init_from:
+        weights = _grown(open_trained(config.train.init_from), vocabulary, config.seed)
+    else:
+        return None
+    return weights if {name: value.shape for name, value in weights.items()} == shapes else None
+
+
+def _grown(base: Trained, vocabulary: Vocabulary, seed: int) -> Arrays:
+    """A new token's row is drawn like the old ones: it starts as improbable as any, and differs from the others."""
+    weights, before = dict(base.weights), base.tokenizers.vocabulary
+    sizes = dict.fromkeys(
+        ("target_embedding.table", "output.table", "output.bias"), (before.target_size, vocabulary.target_size)
+    )
+    sizes["source_embedding.table"] = (before.source_size, vocabulary.source_size)
+    for name, (old, new) in sizes.items():
+        if name in weights and new > old:
+            kept = weights[name][:old]
+            noise = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(
+                (new - old, *kept.shape[1:])
+            )
+            weights[name] = np.zeros((padded_vocabulary(new), *kept.shape[1:]), np.float32)
+            weights[name][:new] = np.concatenate([kept, kept.mean(axis=0) + noise * kept.std(axis=0) * (kept.ndim > 1)])
+    return weights

@@ -1,0 +1,124 @@
+"""Chooses between the fused kernel and the reference for each operation, and says why. It loads no framework."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tfmp.config import Config
+from tfmp.engines.choosing import visible_capabilities
+from tfmp.engines.runtime import Runtime
+from tfmp.errors import InputError
+from tfmp.frameworks import gpu_install, release
+from tfmp.hardware.nvml import GpuQuery, cuda_driver_version
+from tfmp.kernels.interface import Kernels
+from tfmp.kernels.target import Target
+
+FP8_CASTS = "fp8 casts"  # the one operation with no reference
+
+_FIRST_CAPABILITY = (8, 0)
+_OLDEST_TRITON = "3.7"
+_WIDEST_ROW = 2048  # the reference, with which the kernel is compared first, needs memory by the square of this
+_HEAD_SIZES = (16, 32, 64, 128)
+_WIDEST_NORM = 8192
+_FP8_MULTIPLE = 16
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    fused: tuple[str, ...] = ()
+    reasons: Mapping[str, str] = field(default_factory=dict)  # for each operation that is not fused
+    target: Target | None = None
+    is_required: bool = False  # by `train.kernels: fused`
+
+    def without(self, faults: Mapping[str, str]) -> "KernelChoice":
+        """With the reference for those operations, for those reasons. Raises where that is not allowed."""
+        faults = {operation: faults[operation] for operation in self.fused if operation in faults}
+        if FP8_CASTS in faults:
+            raise InputError(f"fp8 needs fused kernels, and {faults[FP8_CASTS]}. Change that, or use --precision bf16.")
+        if faults and self.is_required:
+            operation, reason = next(iter(faults.items()))
+            raise InputError(
+                f"`train.kernels: fused` needs the fused {operation} kernel, and {reason}. "
+                "Change that, or set it to auto."
+            )
+        fused = tuple(operation for operation in self.fused if operation not in faults)
+        return replace(self, fused=fused, reasons={**faults, **self.reasons})
+
+    def build(self) -> Kernels:
+        """Imports Keras."""
+        if not self.fused:
+            from tfmp.kernels.reference.kernels import ReferenceKernels
+
+            return ReferenceKernels()
+        from tfmp.kernels.fused import FusedKernels, launcher_for
+
+        assert self.target is not None
+        return FusedKernels(launcher_for(self.target), self.fused)
+
+    def __str__(self) -> str:
+        by_reason: dict[str, list[str]] = {}
+        for operation, reason in self.reasons.items():
+            by_reason.setdefault(reason, []).append(operation)
+        if not self.fused and len(by_reason) == 1:
+            return f"reference, as {next(iter(by_reason))}"
+        parts = [f"fused (Triton {_triton_version()}): {', '.join(self.fused)}"] if self.fused else []
+        return "; ".join([*parts, *(f"reference: {', '.join(names)}, as {why}" for why, names in by_reason.items())])
+
+
+def choose_kernels(config: Config, runtime: Runtime, gpu_query: GpuQuery) -> KernelChoice:
+    """What the settings and the install allow. The fused ones have yet to be compared with their reference."""
+    operations = ["attention", "norm", "activation", "loss", *([FP8_CASTS] if runtime.precision == "fp8" else [])]
+    lacking = {}
+    if config.model.type == "lstm":
+        operations.remove("activation")
+        lacking["recurrence"] = "the LSTM has no fused kernel"
+    capabilities = visible_capabilities(gpu_query)[: runtime.replicas] if runtime.device == "gpu" else []
+    is_required = config.train.kernels == "fused"
+    if obstacle := _obstacle_to_all(config, runtime, capabilities):
+        return KernelChoice(tuple(operations), is_required=is_required).without(dict.fromkeys(operations, obstacle))
+    target = Target.of(
+        capabilities[0], release(gpu_query.driver_cuda) if gpu_query.driver_cuda else cuda_driver_version()
+    )
+    return KernelChoice(tuple(operations), lacking, target, is_required).without(_misfits(config))
+
+
+def _obstacle_to_all(config: Config, runtime: Runtime, capabilities: Sequence[tuple[int, int]]) -> str | None:
+    if config.train.kernels == "reference":
+        return "`train.kernels` asks for the reference"
+    if not capabilities:
+        return "the fused ones need a GPU"
+    if runtime.precision in ("fp32", "tf32"):
+        return "the fused ones are for mixed precision"
+    if min(capabilities) < _FIRST_CAPABILITY:
+        return "the fused ones need compute capability 8.0"
+    if len(set(capabilities)) > 1:
+        return "the fused ones are compiled for one compute capability, and these GPUs differ"
+    if not runtime.trains_with_xla:
+        return "the fused ones run inside XLA, and `xla` is false"
+    if release(_triton_version() or "0.0") < release(_OLDEST_TRITON):
+        return f"the fused ones need Triton {_OLDEST_TRITON} or newer (run {gpu_install(runtime.backend)})"
+    return None
+
+
+def _triton_version() -> str | None:
+    """From the module, since several distributions provide it. None where it is missing or does not load."""
+    try:
+        return importlib.import_module("triton").__version__
+    except Exception:
+        return None
+
+
+def _misfits(config: Config) -> dict[str, str]:
+    model, width, misfits = config.model, config.data.max_length, {}
+    if width > _WIDEST_ROW:
+        misfits["attention"] = f"`data.max_length` is over {_WIDEST_ROW}"
+    elif model.head_width not in _HEAD_SIZES:
+        size = "`model.head_size`" if model.head_size else "`model.hidden_size` / `model.heads`"
+        misfits["attention"] = f"{size} is none of {_HEAD_SIZES}"
+    if model.hidden_size > _WIDEST_NORM:
+        misfits["norm"] = f"`model.hidden_size` is over {_WIDEST_NORM}"
+    sizes = {"data.max_length": width, "model.hidden_size": model.hidden_size, "model.ffn_size": model.ffn_size}
+    sizes["model.head_size"] = model.attention_size
+    if odd := [key for key, size in sizes.items() if size % _FP8_MULTIPLE]:
+        misfits[FP8_CASTS] = f"`{odd[0]}` is no multiple of {_FP8_MULTIPLE}"
+    return misfits
