@@ -7,7 +7,7 @@ from tests.support import FLAN_T5, LSTM, tiny_config
 from tfmp.data.rows import Plane, rows_from_pairs
 from tfmp.kernels.sinusoids import position_table
 from tfmp.layers.context import DecodeSizes, Pass
-from tfmp.models.initial_weights import initial_weights
+from tfmp.layers.weights import WeightSpec, glorot_uniform, initial_weights
 from tfmp.models.model import build_model
 
 pytestmark = pytest.mark.engine
@@ -22,7 +22,7 @@ SOURCES, TARGETS = sentences([5, 7, 3]), sentences([6, 4, 6], seed=1)
 
 def model_and_weights(overrides, precision="fp32"):
     model = build_model(tiny_config(*overrides).model, VOCABULARY, precision)
-    return model, initial_weights(model.weight_shapes(), seed=1)
+    return model, initial_weights(model.weight_specs(), seed=1)
 
 
 def scores(engine, model, weights, rows):
@@ -75,11 +75,11 @@ def test_positions_256_and_257_differ_in_bf16():
 
 
 def test_initial_weights_depend_on_the_seed_and_the_name_only():
-    shapes = {"a.kernel": (8, 8), "b.kernel": (8, 8)}
-    first = initial_weights(shapes, 1)
-    assert np.array_equal(first["b.kernel"], initial_weights({"b.kernel": (8, 8)}, 1)["b.kernel"])
+    specs = dict.fromkeys(("a.kernel", "b.kernel"), WeightSpec((8, 8), glorot_uniform))
+    first = initial_weights(specs, 1)
+    assert np.array_equal(first["b.kernel"], initial_weights({"b.kernel": specs["b.kernel"]}, 1)["b.kernel"])
     assert not np.array_equal(first["a.kernel"], first["b.kernel"])
-    assert not np.array_equal(first["a.kernel"], initial_weights(shapes, 2)["a.kernel"])
+    assert not np.array_equal(first["a.kernel"], initial_weights(specs, 2)["a.kernel"])
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -13,7 +13,7 @@ from tests.support import FLAN_T5, events, tiny_config
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.trained import open_trained
 from tfmp.errors import InputError
-from tfmp.models.initial_weights import initial_weights
+from tfmp.layers.weights import initial_weights
 from tfmp.models.model import build_model
 from tfmp.training.step.freezing import frozen_weights
 
@@ -60,7 +60,7 @@ def test_t5_s_hand_written_gradients_follow_its_loss(engine):
     """Along one direction for each kind of weight, by central differences."""
     settings = (*FLAN_T5, "model.scale_output=true", "optimizer.clip_norm=0")
     step, rows = make_step(engine, *settings), some_rows()
-    weights = initial_weights(step.program.model.weight_shapes(), 1)
+    weights = initial_weights(step.program.model.weight_specs(), 1)
     gradient = first_gradient(step, rows)[1]
     model = build_model(step.program.config.model, VOCABULARY, "fp32")
 

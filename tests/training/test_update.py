@@ -4,6 +4,7 @@ import pytest
 from keras import ops
 
 from tfmp.config import OptimizerConfig
+from tfmp.layers.weights import WeightSpec
 from tfmp.training.optimizers import complete_state, update
 from tfmp.training.step.loss_scale import INITIAL, LARGEST, SMALLEST, Backoff, LogMax, StaticScale
 from tfmp.training.step.muon import next_momenta_and_steps
@@ -16,6 +17,13 @@ def tensors(nest):
     return keras.tree.map_structure(lambda array: ops.convert_to_tensor(array, "float32"), nest)
 
 
+def specs_of(weights):
+    return {
+        name: WeightSpec(w.shape, is_decayed="bias" not in name, is_dense_matrix="kernel" in name)
+        for name, w in weights.items()
+    }
+
+
 def test_agrees_with_keras_adamw():
     generator = np.random.default_rng(0)
     weights = {"kernel": generator.standard_normal((4, 3), "f"), "bias": generator.standard_normal(3, "f")}
@@ -23,11 +31,11 @@ def test_agrees_with_keras_adamw():
     variables = [keras.Variable(value.copy(), name=name) for name, value in weights.items()]
     oracle = keras.optimizers.AdamW(0.05, 0.1, settings.beta1, settings.beta2, 1e-3, global_clipnorm=2.0)
     oracle.exclude_from_weight_decay(var_names=["bias"])
-    state = tensors(complete_state({"weights": weights}, settings, StaticScale(8.0)))
+    state = tensors(complete_state({"weights": weights}, specs_of(weights), settings, StaticScale(8.0)))
     for size in (0.1, 5, 1, 0.01, 3, 1):
         gradients = tensors({name: size * generator.standard_normal(w.shape, "f") for name, w in weights.items()})
         scaled = {name: gradient * 8 for name, gradient in gradients.items()}
-        state, _ = update(state, scaled, tensors(1.0), tensors(0.05), settings, StaticScale(8.0))
+        state, _ = update(state, scaled, tensors(1.0), tensors(0.05), specs_of(weights), settings, StaticScale(8.0))
         oracle.apply([gradients[name] for name in weights], variables)
     for variable in variables:
         np.testing.assert_allclose(state["weights"][variable.name], variable.numpy(), atol=1e-6)
@@ -45,12 +53,12 @@ def test_agrees_with_keras_muon(factor):
     adam["adam_weight_decay"] /= factor
     oracle = keras.optimizers.Muon(0.05 * factor, weight_decay=0.1 / factor, global_clipnorm=2.0, **adam)
     oracle.exclude_from_weight_decay(var_names=["bias"])
-    state = tensors(complete_state({"weights": weights}, settings, StaticScale(8.0)))
+    state = tensors(complete_state({"weights": weights}, specs_of(weights), settings, StaticScale(8.0)))
     assert set(state["adam_mean"]) == {"embedding.table", "a.bias"}
     for size in (0.1, 5, 0.01, 1):
         gradients = tensors({name: size * generator.standard_normal(w.shape, "f") for name, w in weights.items()})
         scaled = {name: gradient * 8 for name, gradient in gradients.items()}
-        state, _ = update(state, scaled, tensors(1.0), tensors(0.05), settings, StaticScale(8.0))
+        state, _ = update(state, scaled, tensors(1.0), tensors(0.05), specs_of(weights), settings, StaticScale(8.0))
         oracle.apply([gradients[name] for name in weights], variables)
     for variable in variables:
         np.testing.assert_allclose(state["weights"][variable.name], variable.numpy(), atol=1e-5)
@@ -67,11 +75,13 @@ def test_muon_in_16_bits_steps_along_the_gradient_s_singular_vectors(dtype):
 
 
 def test_the_moving_average_follows_the_weights():
-    settings = OptimizerConfig(ema_decay=0.2)
-    state = tensors(complete_state({"weights": {"w": np.ones(1, "f")}}, settings, StaticScale(1.0)))
+    settings, specs = OptimizerConfig(ema_decay=0.2), {"w": WeightSpec((1,))}
+    state = tensors(complete_state({"weights": {"w": np.ones(1, "f")}}, specs, settings, StaticScale(1.0)))
     expected = 1.0
     for decay in (2 / 11, 0.2, 0.2):
-        state, _ = update(state, tensors({"w": np.ones(1)}), tensors(1.0), tensors(0.1), settings, StaticScale(1.0))
+        state, _ = update(
+            state, tensors({"w": np.ones(1)}), tensors(1.0), tensors(0.1), specs, settings, StaticScale(1.0)
+        )
         expected = decay * expected + (1 - decay) * float(state["weights"]["w"][0])
     assert float(state["ema"]["w"][0]) == pytest.approx(expected)
 

@@ -98,6 +98,7 @@ def past_rows(ancestors: Tensor, sizes: DecodeSizes, heads: int) -> Tensor:
 
 class CrossAttention(_Attention):
     input_role = "query"
+    source_role = "key_value"
 
     def __init__(self, name: str, policy: str, config: ModelConfig) -> None:
         super().__init__(name, policy, config)

@@ -1,16 +1,22 @@
 """Layers that own weights. A weight's name is its key in a checkpoint."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
 from tfmp.config import ModelConfig
-from tfmp.data.tokenizer import padded_vocabulary
 from tfmp.kernels.interface import DenseWeights, NormWeights, Tensor
 from tfmp.layers.context import INFERENCE, Pass
+from tfmp.layers.weights import WeightSpec, glorot_uniform, ones
+
+
+def add_weight(layer: keras.layers.Layer, name: str, spec: WeightSpec) -> Any:
+    """Values come from `initial_weights`. No autocast: kernels cast only what they multiply."""
+    weight = layer.add_weight(shape=spec.shape, initializer="zeros", name=name, autocast=False)
+    weight.spec = spec
+    return weight
 
 
 class NamedLayer(keras.layers.Layer):
@@ -18,21 +24,16 @@ class NamedLayer(keras.layers.Layer):
         super().__init__(name=name, dtype=policy)
         self.built = True
 
-    def new_weight(self, role: str, *shape: int) -> Any:
-        """Values come from `initial_weights`. No autocast: kernels cast only what they multiply."""
-        return self.add_weight(shape=shape, initializer="zeros", name=f"{self.name}.{role}", autocast=False)
-
-
-def is_dense_matrix(name: str, shape: Sequence[int]) -> bool:
-    """Embeddings are tables, and the LSTM's recurrent kernel has a matrix for each direction."""
-    return name.endswith(".kernel") and len(shape) == 2
+    def new_weight(self, role: str, spec: WeightSpec) -> Any:
+        return add_weight(self, f"{self.name}.{role}", spec)
 
 
 class Dense(NamedLayer):
     def __init__(self, name: str, policy: str, inputs: int, outputs: int, has_bias: bool) -> None:
         super().__init__(name, policy)
-        self.kernel = self.new_weight("kernel", inputs, outputs)
-        self.bias = self.new_weight("bias", outputs) if has_bias else None
+        matrix = WeightSpec((inputs, outputs), glorot_uniform, is_decayed=True, is_dense_matrix=True)
+        self.kernel = self.new_weight("kernel", matrix)
+        self.bias = self.new_weight("bias", WeightSpec((outputs,))) if has_bias else None
 
     def values(self) -> DenseWeights:
         return DenseWeights(self.name, self.kernel.value, None if self.bias is None else self.bias.value)
@@ -44,8 +45,8 @@ class Dense(NamedLayer):
 class Norm(NamedLayer):
     def __init__(self, name: str, policy: str, config: ModelConfig) -> None:
         super().__init__(name, policy)
-        self.gamma = self.new_weight("gamma", config.hidden_size)
-        self.beta = self.new_weight("beta", config.hidden_size) if config.norm_type == "layer" else None
+        self.gamma = self.new_weight("gamma", WeightSpec((config.hidden_size,), ones))
+        self.beta = self.new_weight("beta", WeightSpec((config.hidden_size,))) if config.norm_type == "layer" else None
         self.epsilon = config.norm_epsilon
 
     def values(self) -> NormWeights:
@@ -53,9 +54,9 @@ class Norm(NamedLayer):
 
 
 class Embedding(NamedLayer):
-    def __init__(self, name: str, policy: str, vocab_size: int, config: ModelConfig) -> None:
+    def __init__(self, name: str, policy: str, spec: WeightSpec, config: ModelConfig) -> None:
         super().__init__(name, policy)
-        self.table = self.new_weight("table", padded_vocabulary(vocab_size), config.hidden_size)
+        self.table = self.new_weight("table", spec)
         self.scale = math.sqrt(config.hidden_size) if config.scale_embeddings else 1.0
 
     def call(self, ids: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from tfmp.kernels.interface import Tensor
 from tfmp.kernels.sinusoids import position_table, waves
 from tfmp.kernels.tensors import to_float32
 from tfmp.layers.core import NamedLayer
+from tfmp.layers.weights import WeightSpec, unit_rows
 
 
 def sinusoids(positions: Tensor, length: Any, config: ModelConfig) -> Tensor:
@@ -43,7 +44,8 @@ class PositionBias(NamedLayer):
 
     def __init__(self, name: str, policy: str, config: ModelConfig, looks_ahead: bool) -> None:
         super().__init__(name, policy)
-        self.table = self.new_weight("table", config.relative_buckets, config.heads)
+        shape = (config.relative_buckets, config.heads)
+        self.table = self.new_weight("table", WeightSpec(shape, unit_rows, is_decayed=True))
         self._longest, self._looks_ahead = config.relative_max_distance, looks_ahead
 
     def at(self, offsets: Tensor) -> Tensor:

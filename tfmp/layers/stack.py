@@ -17,6 +17,7 @@ class Block(NamedLayer):
     """A residual branch, less the bias of its `last` layer: the stack adds that, with dropout and the norm."""
 
     input_role: str  # of the one dense layer that reads the block's input
+    source_role: str | None = None  # of the dense layer that reads the encoded source, if one does
 
     def __init__(self, name: str, policy: str, config: ModelConfig, inner_size: int) -> None:
         super().__init__(name, policy)

@@ -1,7 +1,6 @@
 """The encoder-decoder that every architecture fills with its blocks."""
 
 import importlib
-import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,16 +9,17 @@ from keras import ops
 
 from tfmp.config import ModelConfig
 from tfmp.data.rows import Plane
-from tfmp.data.tokenizer import Vocabulary, padded_vocabulary
+from tfmp.data.tokenizer import Vocabulary
 from tfmp.kernels.interface import Kernels, Neighbours, OutputWeights, Tensor
 from tfmp.kernels.reference.dropout import drop
 from tfmp.kernels.reference.loss import log_probabilities
 from tfmp.kernels.tensors import MASKED, shape_of, to_float32
 from tfmp.layers.attention import cache_rows, past_rows
 from tfmp.layers.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
-from tfmp.layers.core import Embedding, is_dense_matrix
+from tfmp.layers.core import Embedding, add_weight
 from tfmp.layers.positions import sinusoids
 from tfmp.layers.stack import Stack
+from tfmp.layers.weights import WeightSpec, vocabulary_specs
 from tfmp.models import rdrop
 from tfmp.precisions import PRECISIONS
 
@@ -43,16 +43,14 @@ class TranslationModel(keras.Model):
         self.settings = settings
         self.source_vocab_size, self.target_vocab_size = source_vocab_size, target_vocab_size
         self.start_id = start_id
-        self.target_embedding = Embedding("target_embedding", policy, target_vocab_size, settings)
-        self.source_embedding = self.output_embedding = None
-        if settings.has_source_table:
-            self.source_embedding = Embedding("source_embedding", policy, source_vocab_size, settings)
-        if settings.has_output_table:
-            self.output_embedding = Embedding("output", policy, target_vocab_size, settings)
-        self.output_bias = None
-        if settings.output_bias:
-            shape = (padded_vocabulary(target_vocab_size),)
-            self.output_bias = self.add_weight(shape, "zeros", name="output.bias", autocast=False)
+        specs = vocabulary_specs(settings, source_vocab_size, target_vocab_size)
+
+        def embedding(name: str) -> Any:
+            return Embedding(name, policy, spec, settings) if (spec := specs.get(f"{name}.table")) else None
+
+        self.target_embedding = embedding("target_embedding")
+        self.source_embedding, self.output_embedding = embedding("source_embedding"), embedding("output")
+        self.output_bias = add_weight(self, "output.bias", specs["output.bias"]) if settings.output_bias else None
 
         architecture = importlib.import_module(f"tfmp.models.architectures.{settings.type}")
         self.adds_sinusoids = architecture.USES_POSITIONS and settings.positions != "relative"
@@ -71,15 +69,20 @@ class TranslationModel(keras.Model):
 
     def with_matrices_cast(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """For a compiled loop, in which XLA would cast each matrix again at every turn."""
-        matrices = {f"{layer}.kernel" for layer in self.dense_layers()}
-        return {name: ops.cast(x, self.compute_dtype) if name in matrices else x for name, x in weights.items()}
+        specs = self.weight_specs()
+        return {
+            name: ops.cast(x, self.compute_dtype) if specs[name].is_dense_matrix else x for name, x in weights.items()
+        }
+
+    def weight_specs(self) -> dict[str, WeightSpec]:
+        return {weight.name: weight.spec for weight in self.weights}
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {weight.name: tuple(weight.shape) for weight in self.weights}
+        return {name: spec.shape for name, spec in self.weight_specs().items()}
 
     def dense_layers(self) -> list[str]:
-        shapes = self.weight_shapes()
-        return sorted(name.removesuffix(".kernel") for name in shapes if is_dense_matrix(name, shapes[name]))
+        """Sorted, which is the order of their fp8 ranges in a checkpoint."""
+        return sorted(name.rpartition(".")[0] for name, spec in self.weight_specs().items() if spec.is_dense_matrix)
 
     def norm_neighbours(self) -> dict[str, Neighbours]:
         return self.encoder.norm_neighbours() | self.decoder.norm_neighbours()
@@ -193,13 +196,13 @@ class TranslationModel(keras.Model):
                 stack.position_bias
             )
             for block in stack.blocks:
-                reads_source = any(".key_value." in weight.name for weight in block.weights)
-                is_reached = is_reached or trains(block) or (reads_source and is_trained_below["encoder"])
+                on_source = {w.name for w in getattr(block, block.source_role).weights} if block.source_role else set()
+                is_reached = is_reached or trains(block) or (bool(on_source) and is_trained_below["encoder"])
                 flops[stack.name] += block.attention_flops(width) * (1 + 2 * is_reached)
-                for weight in (weight for weight in block.weights if weight.name.endswith(".kernel")):
-                    side = "encoder" if ".key_value." in weight.name else stack.name
+                for weight in (weight for weight in block.weights if len(weight.shape) > 1):
+                    side = "encoder" if weight.name in on_source else stack.name
                     passes = 1 + (weight.name not in frozen) + is_trained_below.get(side, is_reached)
-                    flops[side] += 2 * math.prod(weight.shape) * passes
+                    flops[side] += 2 * weight.spec.size * passes
             is_trained_below[stack.name] = is_reached or trains(stack.final_norm)
         output = self.target_embedding if self.output_embedding is None else self.output_embedding
         passes = 1 + trains(output) + is_trained_below["decoder"]

@@ -4,7 +4,7 @@ Keras's optimizers are not used because under MirroredStrategy they clip before 
 overflow on one replica only. Keras's AdamW and Muon are the oracles in the tests.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from tfmp.checkpoints.store import Arrays
 from tfmp.config import OptimizerConfig
 from tfmp.engines.base import Group, State, Tensor
 from tfmp.kernels.bridges import bridge
-from tfmp.layers.core import is_dense_matrix
+from tfmp.layers.weights import WeightSpec
 from tfmp.training.step.loss_scale import StaticScale
 from tfmp.training.step.muon import next_momenta_and_steps
 
@@ -29,13 +29,17 @@ class StepMetrics(NamedTuple):
 
 
 def complete_state(
-    stored: dict[str, Arrays], optimizer: OptimizerConfig, scaler: StaticScale, frozen: Collection[str] = ()
+    stored: dict[str, Arrays],
+    specs: Mapping[str, WeightSpec],
+    optimizer: OptimizerConfig,
+    scaler: StaticScale,
+    frozen: Collection[str] = (),
 ) -> State:
     """Keeps what `stored` has of the state that these settings need, and starts the rest afresh."""
     weights = stored["weights"]
     state = {"weights": weights}
     trained = [name for name in weights if name not in frozen]
-    by_muon = [name for name in trained if optimizer.name == "muon" and is_dense_matrix(name, weights[name].shape)]
+    by_muon = [name for name in trained if optimizer.name == "muon" and specs[name].is_dense_matrix]
     by_adam = [name for name in trained if name not in by_muon]
     for moment, names in {"adam_mean": by_adam, "adam_square": by_adam, _MUON_MOMENTUM: by_muon}.items():
         kept = stored.get(moment, {})
@@ -58,6 +62,7 @@ def update(
     gradients: Group,
     loss: Tensor,
     rate: Tensor,
+    specs: Mapping[str, WeightSpec],
     optimizer: OptimizerConfig,
     scaler: StaticScale,
     matmul_dtype: str = "float32",
@@ -94,7 +99,7 @@ def update(
             square = square + (gradient * gradient - square) * (1 - optimizer.beta2)
             step = mean * step_size / (ops.sqrt(square) + optimizer.epsilon)
             values = {"adam_mean": mean, "adam_square": square}
-        if optimizer.weight_decay and len(weight.shape) > 1:
+        if optimizer.weight_decay and specs[name].is_decayed:
             weight = weight - weight * (optimizer.weight_decay * rate)
         values["weights"] = weight = weight - step
         if "ema" in state:

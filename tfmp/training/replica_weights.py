@@ -8,7 +8,6 @@ import numpy as np
 from tfmp.distributed.process_group import ProcessGroup
 from tfmp.engines.interconnect import interconnect_remedy
 from tfmp.errors import HardwareError
-from tfmp.layers.core import is_dense_matrix
 from tfmp.training.step.program import TrainingStep
 
 # Of a weight's norm. Each replica may be compiled to other kernels, whose rounding differs; Muon's is in 16 bits.
@@ -22,8 +21,8 @@ def require_same_weights(training_step: TrainingStep, process_group: ProcessGrou
         own = list(pool.map(functools.partial(_fingerprints, training_step), range(runtime.replicas)))
     ours, *others = (replica for worker in process_group.gather(own) for replica in worker)
     by_muon = program.config.optimizer.name == "muon"
-    for name, shape in program.model.weight_shapes().items() if process_group.is_chief else ():
-        allowed = ours[name][0] * (_MUON_TOLERANCE if by_muon and is_dense_matrix(name, shape) else _TOLERANCE)
+    for name, spec in program.model.weight_specs().items() if process_group.is_chief else ():
+        allowed = ours[name][0] * (_MUON_TOLERANCE if by_muon and spec.is_dense_matrix else _TOLERANCE)
         for replica, theirs in enumerate(others, 1):
             if not np.allclose(theirs[name], ours[name], rtol=0, atol=allowed):
                 worker, device = divmod(replica, runtime.replicas)

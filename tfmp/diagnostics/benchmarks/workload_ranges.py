@@ -9,6 +9,7 @@ from tfmp.diagnostics.benchmarks.measuring import engine_for
 from tfmp.diagnostics.benchmarks.memory import predicted_peak
 from tfmp.diagnostics.benchmarks.workload import Workload
 from tfmp.engines.facts import ValueRanges
+from tfmp.layers.weights import initial_weights
 from tfmp.processes.background import in_background
 from tfmp.processes.gpu_lock import MemoryShare
 from tfmp.processes.side_by_side import SideBySide
@@ -34,15 +35,14 @@ def _measure(
     workload: Workload, share: float, precisions: Sequence[str], memory_share: MemoryShare
 ) -> dict[str, ValueRanges]:
     with engine_for(workload, memory_share) as engine, memory_share.compiling():
-        from tfmp.models.initial_weights import initial_weights
         from tfmp.models.model import build_model
         from tfmp.training.step.ranges import ranges_on_rows
 
         config = workload.config
         batch = next(RowStream(workload.dataset(), config.seed, Cursor()).batches(workload.shape))
         models = {precision: build_model(config.model, workload.vocabulary, precision) for precision in precisions}
-        shapes = models[precisions[0]].weight_shapes()
-        weights = weights_to_start_from(config, workload.vocabulary, shapes) or initial_weights(shapes, config.seed)
+        specs = models[precisions[0]].weight_specs()
+        weights = weights_to_start_from(config, workload.vocabulary, specs) or initial_weights(specs, config.seed)
         scale = None if isinstance(config.optimizer.loss_scale, str) else config.optimizer.loss_scale
         rows, token_weight = batch.rows[0, 0], share / batch.target_tokens
         return {

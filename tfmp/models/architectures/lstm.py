@@ -9,6 +9,7 @@ from tfmp.kernels.tensors import shape_of
 from tfmp.layers.attention import CrossAttention
 from tfmp.layers.context import DecodeSizes, DecodeState, Rows, Step
 from tfmp.layers.stack import Block
+from tfmp.layers.weights import WeightSpec, glorot_uniform
 
 USES_POSITIONS = False
 
@@ -23,7 +24,8 @@ class Recurrent(Block):
         size = config.hidden_size // directions
         self.directions = directions
         self.gates = self.new_dense("gates", config.hidden_size, 4 * config.hidden_size)
-        self.kernel = self.new_weight("kernel", directions, size, 4 * size)
+        shape = (directions, size, 4 * size)
+        self.kernel = self.new_weight("kernel", WeightSpec(shape, glorot_uniform, is_decayed=True))
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:
         inputs = ops.split(self.gates(x, run=rows.run), self.directions, axis=-1)

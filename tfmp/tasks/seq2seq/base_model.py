@@ -1,6 +1,6 @@
 """What a run takes from the one that it fine-tunes, which `train.init_from` names."""
 
-import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.store import Arrays
 from tfmp.checkpoints.trained import Trained, open_trained, require_match, run_folder
 from tfmp.config import Config, Corpus, DataConfig, ModelConfig
-from tfmp.data.tokenizer import Tokenizers, Vocabulary, padded_vocabulary
+from tfmp.data.tokenizer import Tokenizers, Vocabulary
 from tfmp.errors import InputError
+from tfmp.layers.weights import WeightSpec, generator_for, vocabulary_specs
 
 
 def with_inherited_settings(config: Config) -> Config:
@@ -74,8 +75,8 @@ def inherited_weights(config: Config, tokenizers: Tokenizers) -> tuple[Arrays, s
     theirs = Manifest(architecture=architecture_of(base.config.model), tokenizer=expected.digest)
     require_match(config.train.init_from, theirs, config.model, tokenizers)
     weights = _grown(base, tokenizers.vocabulary, config.seed)
-    for name in weights:
-        if weights[name] is not base.weights[name] and name.endswith(".table") and config.train.freezes(name):
+    for name, spec in _vocabulary_specs(base, tokenizers.vocabulary).items():
+        if weights[name] is not base.weights[name] and len(spec.shape) > 1 and config.train.freezes(name):
             raise InputError(
                 f"`data.extend_vocabulary` adds rows to {name}, and `train.freeze` would leave them random. "
                 "Take that table out of `train.freeze`."
@@ -83,7 +84,7 @@ def inherited_weights(config: Config, tokenizers: Tokenizers) -> tuple[Arrays, s
     return weights, base.description
 
 
-def weights_to_start_from(config: Config, vocabulary: Vocabulary, shapes: dict[str, tuple[int, ...]]) -> Arrays | None:
+def weights_to_start_from(config: Config, vocabulary: Vocabulary, specs: Mapping[str, WeightSpec]) -> Arrays | None:
     """The run's newest, or its base model's. None for a new run, and for weights of another shape."""
     run = RunDirectory(config.model_dir) if config.model_dir else None
     if run and run.steps():
@@ -92,22 +93,22 @@ def weights_to_start_from(config: Config, vocabulary: Vocabulary, shapes: dict[s
         weights = _grown(open_trained(config.train.init_from), vocabulary, config.seed)
     else:
         return None
+    shapes = {name: spec.shape for name, spec in specs.items()}
     return weights if {name: value.shape for name, value in weights.items()} == shapes else None
+
+
+def _vocabulary_specs(base: Trained, vocabulary: Vocabulary) -> dict[str, WeightSpec]:
+    return vocabulary_specs(base.config.model, vocabulary.source_size, vocabulary.target_size)
 
 
 def _grown(base: Trained, vocabulary: Vocabulary, seed: int) -> Arrays:
     """A new token's row is drawn like the old ones: it starts as improbable as any, and differs from the others."""
-    weights, before = dict(base.weights), base.tokenizers.vocabulary
-    sizes = dict.fromkeys(
-        ("target_embedding.table", "output.table", "output.bias"), (before.target_size, vocabulary.target_size)
-    )
-    sizes["source_embedding.table"] = (before.source_size, vocabulary.source_size)
-    for name, (old, new) in sizes.items():
-        if name in weights and new > old:
+    weights, both = dict(base.weights), (base.tokenizers.vocabulary, vocabulary)
+    for name, spec in _vocabulary_specs(base, vocabulary).items():
+        old, new = (each.source_size if spec.vocabulary == "source" else each.target_size for each in both)
+        if new > old:
             kept = weights[name][:old]
-            noise = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(
-                (new - old, *kept.shape[1:])
-            )
-            weights[name] = np.zeros((padded_vocabulary(new), *kept.shape[1:]), np.float32)
+            noise = generator_for(name, seed).standard_normal((new - old, *kept.shape[1:]))
+            weights[name] = np.zeros(spec.shape, np.float32)
             weights[name][:new] = np.concatenate([kept, kept.mean(axis=0) + noise * kept.std(axis=0) * (kept.ndim > 1)])
     return weights

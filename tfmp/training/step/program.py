@@ -17,7 +17,7 @@ from tfmp.data.tokenizer import Vocabulary
 from tfmp.engines.base import WORKING_COPIES, CompilerOptions, Engine, Group, State, Tensor
 from tfmp.engines.buckets import Buckets
 from tfmp.kernels.interface import OUTPUT_LAYER, Kernels, Ranges
-from tfmp.models.initial_weights import initial_weights
+from tfmp.layers.weights import initial_weights
 from tfmp.models.model import build_model
 from tfmp.training.kernel_choice import KernelChoice
 from tfmp.training.optimizers import complete_state, update
@@ -66,8 +66,8 @@ class TrainingProgram:
         return options
 
     def initial_state(self, stored: dict[str, Arrays] | None = None) -> State:
-        stored = stored or {"weights": initial_weights(self.model.weight_shapes(), self.config.seed)}
-        state = complete_state(stored, self.config.optimizer, self.scaler, self.frozen)
+        stored = stored or {"weights": initial_weights(self.model.weight_specs(), self.config.seed)}
+        state = complete_state(stored, self.model.weight_specs(), self.config.optimizer, self.scaler, self.frozen)
         if self._fp8_layers:
             state["fp8"] = initial_ranges(len(self._fp8_layers), stored.get("fp8"))
         elif self.model.compute_dtype != "float32":
@@ -106,8 +106,8 @@ class TrainingProgram:
             fp8["fp8"] = next_ranges(state["fp8"], gradients.pop(_RANGES))
             # The first step ran on guessed ranges, so it only measures them.
             loss = ops.where(state["fp8"]["measured"] > 0, loss, np.nan)
-        optimizer, dtype = self.config.optimizer, self.model.compute_dtype
-        new, metrics = update(state, gradients, loss, scalars[_RATE], optimizer, self.scaler, dtype)
+        specs, optimizer, dtype = self.model.weight_specs(), self.config.optimizer, self.model.compute_dtype
+        new, metrics = update(state, gradients, loss, scalars[_RATE], specs, optimizer, self.scaler, dtype)
         if WORKING_COPIES in state:
             new[WORKING_COPIES] = next_copies(state[WORKING_COPIES], new["weights"], self.frozen)
         return new | fp8, ops.stack(list(metrics))
