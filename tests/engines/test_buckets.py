@@ -5,7 +5,7 @@ from keras import ops
 from tests.steps import VOCABULARY, first_gradient, flat, make_step, relative_error, run_step, some_rows
 from tests.support import tiny_config
 from tfmp.engines import buckets
-from tfmp.kernels.reference.kernels import ReferenceKernels
+from tfmp.kernels.reference import ReferenceKernels
 from tfmp.training.step.program import TrainingProgram
 
 pytestmark = pytest.mark.engine

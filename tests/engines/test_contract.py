@@ -9,7 +9,7 @@ from tests.support import LSTM, tiny_config
 from tfmp.data.rows import Plane
 from tfmp.engines.base import WORKING_COPIES
 from tfmp.errors import OutOfMemoryError
-from tfmp.kernels.reference.kernels import ReferenceKernels
+from tfmp.kernels.reference import ReferenceKernels
 from tfmp.training.step.program import TrainingProgram
 
 pytestmark = pytest.mark.engine

@@ -9,7 +9,7 @@ from keras import ops
 from tests.steps import VOCABULARY, flat, make_step, relative_error, some_rows, stage
 from tests.support import T5, tiny_config
 from tfmp.engines import buckets, overlap
-from tfmp.kernels.reference.kernels import ReferenceKernels
+from tfmp.kernels.reference import ReferenceKernels
 from tfmp.training.step.program import TrainingProgram
 
 pytestmark = pytest.mark.engine

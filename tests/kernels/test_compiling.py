@@ -40,7 +40,7 @@ def test_the_kernels_import_no_framework():
 
 
 def test_a_profile_knows_every_fused_kernel_s_kind():
-    sources = "".join(path.read_text() for path in (ROOT / "tfmp/kernels/triton").glob("*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "tfmp/kernels").rglob("*.py"))
     kinds = {
         name: classify(Kernel(name, 1, 1), (9, 0)) for name in re.findall(r"(?<!class )Launch\(\s*(\w+),", sources)
     }

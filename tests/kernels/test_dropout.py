@@ -4,7 +4,7 @@ from keras import ops
 
 from tfmp.data.rows import dropout_keys
 from tfmp.kernels.interface import Dropout
-from tfmp.kernels.reference.dropout import keep_mask
+from tfmp.kernels.tensors import keep_mask
 
 pytestmark = pytest.mark.engine
 ROWS, COLUMNS = 256, 2048

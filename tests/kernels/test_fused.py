@@ -12,24 +12,21 @@ from tests.kernels import triton_interpreter
 from tests.steps import VOCABULARY, first_gradient, make_step, relative_error, run_step, some_rows, stage
 from tests.support import FLAN_T5, LSTM, tiny_config
 from tfmp.diagnostics.checks import kernel_cases
-from tfmp.kernels.fused import FusedKernels
-from tfmp.kernels.fused_attention import visible_spans
+from tfmp.kernels.fp8 import INPUT, NORM_POWER, AmaxHistory
+from tfmp.kernels.fp8.casts import transpose
+from tfmp.kernels.fp8.history import initial_history
+from tfmp.kernels.fused import FusedKernels, visible_spans
 from tfmp.kernels.interface import (
-    INPUT,
-    NORM_POWER,
     Activation,
+    AttentionMask,
+    AttentionOptions,
     DenseWeights,
     Dropout,
     NormWeights,
     OutputWeights,
-    Ranges,
-    Scoring,
-    Visibility,
 )
-from tfmp.kernels.reference.kernels import ReferenceKernels
-from tfmp.kernels.triton.quantizing import transpose
+from tfmp.kernels.reference import ReferenceKernels
 from tfmp.precisions import PRECISIONS
-from tfmp.training.step.fp8_ranges import initial_ranges
 from tfmp.training.step.program import TrainingProgram
 
 pytestmark = pytest.mark.engine
@@ -80,13 +77,13 @@ def assert_matches_reference(engine, function, *inputs, kernels=None):
 def test_attention(engine, width, kind, dropout, operation):
     segments = np.stack([np.arange(width) // 7 + 1, np.ones(width)]).astype(np.int32)
     keys = np.roll(segments, 3, axis=1) if kind == "cross" else segments
-    visibility = Visibility(segments, keys, kind == "causal")
+    mask = AttentionMask(segments, keys, kind == "causal")
 
     def function(kernels, x, memory, kernel, bias, last):
         parts = [(x, slice(0, 32)), (memory, slice(32, 96))] if kind == "cross" else [(x + memory, slice(0, 96))]
         inputs = [(source, DenseWeights("", kernel[:, part] / 6, bias[part])) for source, part in parts]
         return kernels.attention(
-            inputs, DenseWeights("", last, None), Scoring(2, 0.25 if dropout else 0.4), visibility, dropout
+            inputs, DenseWeights("", last, None), AttentionOptions(2, 0.25 if dropout else 0.4), mask, dropout
         )
 
     assert_matches_reference(
@@ -110,13 +107,13 @@ def test_attention_in_blocks(engine, width, head, kind, is_biased):
     segments = segments_of(width, [3, width // 2, 1, 7, width // 9], [width])
     # The second row's last blocks of keys are padding, which no query sees.
     keys = segments_of(width, [width // 2, 2, 30, 5, 1], [20]) if kind == "cross" else segments
-    visibility, hidden = Visibility(segments, keys, kind == "causal"), 2 * head
+    mask, hidden = AttentionMask(segments, keys, kind == "causal"), 2 * head
 
     def function(kernels, x, memory, kernel, bias, last, line=None):
         parts = [(x, slice(hidden)), (memory, slice(hidden, None))] if kind == "cross" else [(x + memory, slice(None))]
         inputs = [(source, DenseWeights("", kernel[:, part] / 4, bias[part])) for source, part in parts]
-        scoring = Scoring(2, head**-0.5, line)
-        return kernels.attention(inputs, DenseWeights("", last, None), scoring, visibility, DROPOUT)
+        options = AttentionOptions(2, head**-0.5, line)
+        return kernels.attention(inputs, DenseWeights("", last, None), options, mask, DROPOUT)
 
     shapes = [(2, width, 8), (2, width, 8), (8, 3 * hidden), 3 * hidden, (hidden, 8), *[(2, 2 * width)] * is_biased]
     assert_matches_reference(engine, function, *normal(*shapes))
@@ -129,7 +126,7 @@ def test_padding_that_sees_no_key_stays_finite_and_moves_nothing(engine):
     def function(kernels, x, memory, kernel, last):
         inputs = [(x, DenseWeights("", kernel[:, :16], None)), (memory, DenseWeights("", kernel[:, 16:] / 4, None))]
         output = kernels.attention(
-            inputs, DenseWeights("", last, None), Scoring(1, 0.25), Visibility(queries, keys), None
+            inputs, DenseWeights("", last, None), AttentionOptions(1, 0.25), AttentionMask(queries, keys), None
         )
         return output * (queries > 0)[..., None].astype(np.float32)
 
@@ -199,7 +196,7 @@ def test_fp8_feed_forward_scales_each_tensor_and_measures_its_range(engine):
         )
 
     *ours, measured = values_and_gradients(
-        engine, lambda *x: function(fused().in_fp8(Ranges(x[-1], ["a", "b"])), *x[:-1]), (*inputs, ranges)
+        engine, lambda *x: function(fused().in_fp8(AmaxHistory(x[-1], ["a", "b"])), *x[:-1]), (*inputs, ranges)
     )
     theirs = values_and_gradients(engine, lambda *x: function(ReferenceKernels(), *x), inputs)
     errors = [relative_error(got, wanted) for got, wanted in zip(ours, theirs, strict=True)]
@@ -283,8 +280,8 @@ def test_a_range_rises_past_a_tensor_that_saturated_when_it_was_handed_over(engi
 
 def test_stored_ranges_are_kept_unless_the_output_layer_has_joined_or_left():
     stored = {"ranges": np.full(6, 5, np.float32), "measured": np.ones((), np.float32)}
-    assert initial_ranges(2, stored) is stored
-    assert [(len(new["ranges"]), new["measured"]) for new in (initial_ranges(n, stored) for n in (1, 3))] == [
+    assert initial_history(2, stored) is stored
+    assert [(len(new["ranges"]), new["measured"]) for new in (initial_history(n, stored) for n in (1, 3))] == [
         (3, 0),
         (9, 0),
     ]
@@ -310,7 +307,7 @@ def test_fused_attention_without_biases(engine):
 
     def function(kernels, x, kernel, last):
         layers = [(x, DenseWeights("", kernel / 9, None))], DenseWeights("", last, None)
-        return kernels.attention(*layers, Scoring(2, 1.0), Visibility(segments, segments), DROPOUT)
+        return kernels.attention(*layers, AttentionOptions(2, 1.0), AttentionMask(segments, segments), DROPOUT)
 
     assert_matches_reference(engine, function, *normal((2, 16, 24), (24, 96), (32, 24)))
 

@@ -5,13 +5,10 @@ import pytest
 from keras import ops
 
 from tests.steps import relative_error
-from tfmp.kernels.interface import RELU, Dropout, OutputWeights, Visibility
-from tfmp.kernels.reference.activation import activate
-from tfmp.kernels.reference.attention import attend, attention_mask
-from tfmp.kernels.reference.dropout import drop
-from tfmp.kernels.reference.loss import smoothed_loss
-from tfmp.kernels.reference.norm import layer_norm
-from tfmp.kernels.reference.recurrence import lstm
+from tfmp.kernels.interface import RELU, AttentionMask, Dropout, OutputWeights
+from tfmp.kernels.recurrence import lstm
+from tfmp.kernels.reference import activate, attend, layer_norm, smoothed_loss, visible_pairs
+from tfmp.kernels.tensors import drop
 
 pytestmark = pytest.mark.engine
 SEGMENTS = np.array([[1, 1, 1, 2, 2, 0], [1, 1, 1, 1, 1, 1]], np.int32)
@@ -33,7 +30,7 @@ def assert_same_values_and_gradients(engine, ours, plain, output_shape, *shapes)
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention(engine, causal):
     def mask():
-        return attention_mask(Visibility(ops.convert_to_tensor(SEGMENTS), ops.convert_to_tensor(SEGMENTS), causal))
+        return visible_pairs(AttentionMask(ops.convert_to_tensor(SEGMENTS), ops.convert_to_tensor(SEGMENTS), causal))
 
     def plain(*inputs):
         query, key, value = (ops.reshape(x, (6, 2, 2, 4)) for x in inputs)

@@ -48,7 +48,7 @@ def test_a_pair_scores_the_same_packed_alone_and_decoded_with_a_cache(engine, va
 
 def assert_decodes_to(packed, model, weights, gathers):
     with model.using(weights):
-        sizes = DecodeSizes(sentences=1, beams=2, width=7, room=8)
+        sizes = DecodeSizes(sentences=1, beams=2, width=7, capacity=8)
         source = model.read_sources(ops.convert_to_tensor(np.array([[*SOURCES[0], -1, -1]], np.int32)))
         state = model.start_decoding(sizes)._replace(source=source)
         for position, (last, label) in enumerate(zip([VOCABULARY.start_id, *TARGETS[0]], TARGETS[0], strict=False)):

@@ -15,7 +15,7 @@ from tfmp.config.yaml_tree import KeyPath
 IGNORED_MODEL_KEYS = {
     "lstm": (
         *("ffn_size", "ffn_dropout", "norm", "activation", "gated_ffn"),
-        *("positions", "relative_buckets", "relative_max_distance"),
+        *("positions", "relative_buckets", "relative_max_distance", "rotary_base"),
     )
 }
 _RESERVED_PIECES = re.compile("<(/?s|unk|pad|0x[0-9A-F]{2})>")
@@ -77,6 +77,17 @@ def _model_conflicts(model: ModelConfig) -> Iterator[Problem]:
         yield (
             ("model", "heads" if "heads" in model.model_fields_set else "hidden_size"),
             f"`model.heads` ({model.heads}) must divide `model.hidden_size` ({model.hidden_size}). Change either.",
+        )
+    if model.heads % model.key_value_heads:
+        yield (
+            ("model", "kv_heads"),
+            f"`model.kv_heads` ({model.kv_heads}) must divide `model.heads` ({model.heads}). Change either.",
+        )
+    if model.positions == "rotary" and model.head_width % 2:
+        yield (
+            ("model", "positions"),
+            f"Rotary positions turn a head's values in pairs, and a head has {model.head_width}. "
+            "Set `model.head_size` to an even number.",
         )
     if model.hidden_size % 2 or model.hidden_size < 4:
         yield ("model", "hidden_size"), "`model.hidden_size` is split in halves. Make it even and at least 4."

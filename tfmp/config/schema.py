@@ -200,6 +200,10 @@ class ModelConfig(Section):
     hidden_size: Length = _key(512, "The width of embeddings and layers.")
     ffn_size: Size = _key(2048, "The inner width of the feed-forward blocks. Transformer only.")
     heads: Count = _key(8, "Attention heads.")
+    kv_heads: Count | None = _key(
+        None,
+        "Heads of keys and values, each shared by a group of query heads. It must divide `heads`, its default.",
+    )
     head_size: Few | None = _key(None, "The width of each head. If unset, it is `hidden_size` divided by `heads`.")
     norm: Literal["pre", "post"] = _key("pre", "Normalise before or after each block. Transformer only.")
     norm_type: Literal["layer", "rms"] = _key("layer", "`rms` is T5's norm, which subtracts no mean and adds no bias.")
@@ -208,10 +212,14 @@ class ModelConfig(Section):
         "relu", "The feed-forward blocks' function. `gelu_tanh` is GELU's approximation by tanh. Transformer only."
     )
     gated_ffn: bool = _key(False, "Multiply the activation by a second projection, as Flan-T5 does. Transformer only.")
-    positions: Literal["concatenated", "interleaved", "marian", "relative"] = _key(
+    positions: Literal["concatenated", "interleaved", "marian", "relative", "rotary"] = _key(
         "concatenated",
         "`concatenated` adds sines and then cosines from position 1, `interleaved` alternates them from 0, and "
-        "`marian` is OPUS-MT's table. `relative` is T5's learnt bias on attention scores. Transformer only.",
+        "`marian` is OPUS-MT's table. `relative` is T5's learnt bias on attention scores. `rotary` turns the queries "
+        "and keys of self-attention, as Llama does. Transformer only.",
+    )
+    rotary_base: Annotated[float, Field(gt=1, allow_inf_nan=False)] = _key(
+        10_000.0, "With `positions: rotary`, the base of the wavelengths, which `transformers` calls `rope_theta`."
     )
     relative_buckets: Annotated[int, Field(ge=4, le=4096)] = _key(
         32, "With `positions: relative`, the number of groups of distances that each get a bias."
@@ -243,6 +251,15 @@ class ModelConfig(Section):
     def attention_size(self) -> int:
         """The width of all heads together."""
         return self.heads * self.head_width
+
+    @property
+    def key_value_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def key_size(self) -> int:
+        """The width of all the keys' heads together, and of the values'."""
+        return self.key_value_heads * self.head_width
 
     @property
     def attention_scale(self) -> float:

@@ -6,7 +6,7 @@ from keras import ops
 
 from tfmp.engines.base import CompilerOptions, Tensor
 from tfmp.kernels.bridges import bridge
-from tfmp.kernels.ptx_call import ptx_call_config
+from tfmp.kernels.target import ptx_call_config
 
 # Each bucket is summed on its own, as soon as it is full. Left alone, XLA goes by guessed link speeds, starts a sum as
 # late as it thinks it can, and stalls the backward pass to have only one on its way.

@@ -23,7 +23,7 @@ class Job:
 
     @property
     def size(self) -> int:
-        """What its memory grows with: the room for its translation, or the source's length where that room is small."""
+        """What its memory grows with: its translation's limit, or the source's length where that limit is small."""
         return max(self.limit, usual_limit(len(self.source_ids)))
 
 
@@ -36,7 +36,7 @@ class Batch:
 
 
 def usual_limit(source_length: int) -> int:
-    """Nearly every translation ends within this, and a search costs more the more room it has."""
+    """Nearly every translation ends within this, and a search costs more the more capacity it has."""
     return 2 * source_length + 10
 
 
@@ -67,9 +67,9 @@ class Batcher:
             rows, width = len(chosen), max(len(job.source_ids) for job in chosen)
             if self.has_few_shapes:
                 rows, width = slots * _TURNS, _rounded(width)
-            slots, room = min(slots, rows), self._padded(max(job.limit for job in chosen))
+            slots, capacity = min(slots, rows), self._padded(max(job.limit for job in chosen))
             yield Batch(
-                members, _arrays(chosen, rows, width, room), slots, slots if slots <= _FEW_SENTENCES else slots // 4
+                members, _arrays(chosen, rows, width, capacity), slots, slots if slots <= _FEW_SENTENCES else slots // 4
             )
 
     def _padded(self, size: int) -> int:
@@ -83,8 +83,8 @@ def _rounded(length: int) -> int:
     return max(_NARROWEST, 1 << (max(1, length) - 1).bit_length())
 
 
-def _arrays(jobs: Sequence[Job], rows: int, width: int, room: int) -> tuple[np.ndarray, ...]:
-    source_ids, prefixes = np.full((rows, width), -1, np.int32), np.full((rows, room), -1, np.int32)
+def _arrays(jobs: Sequence[Job], rows: int, width: int, capacity: int) -> tuple[np.ndarray, ...]:
+    source_ids, prefixes = np.full((rows, width), -1, np.int32), np.full((rows, capacity), -1, np.int32)
     limits, keys = np.zeros((2, rows), np.int32)
     for row, job in enumerate(jobs):
         source_ids[row, : len(job.source_ids)], prefixes[row, : len(job.prefix_ids)] = job.source_ids, job.prefix_ids

@@ -28,7 +28,7 @@ class Requests(NamedTuple):
 
     source_ids: Tensor  # padded with -1
     limits: Tensor  # on the translation's length, end token included; 0 marks an unused row
-    prefixes: Tensor  # the ids that it must begin with, padded with -1 to the room for a translation
+    prefixes: Tensor  # the ids that it must begin with, padded with -1 to the capacity for a translation
     keys: Tensor  # which decide its random draws
 
 
@@ -52,8 +52,8 @@ class Beams(NamedTuple):
 
 
 def start_beams(requests: Requests, search: Search) -> Beams:
-    sentences, room = shape_of(requests.prefixes)
-    no_ids = ops.zeros((sentences, search.beams, room), "int32")
+    sentences, capacity = shape_of(requests.prefixes)
+    no_ids = ops.zeros((sentences, search.beams, capacity), "int32")
     zeros = ops.zeros((sentences, search.beams), "int32")
     impossible, never = to_float32(zeros) + MASKED, requests.limits < 0
     alive = {

@@ -198,7 +198,7 @@ class TextGenerator:
             )
 
     def _search_twice(self, weights: Sequence[Group], jobs: list[Job], settings: DecodingConfig) -> list[_Outcome]:
-        """First within the usual limit, and then once more, with all the room allowed, where that was too little."""
+        """First within the usual limit, and then once more, at the greatest capacity, where that was too little."""
         asked = settings.max_output_length and settings.max_output_length + 1
         longest = asked or self._trained_output
         outcomes = self._search(

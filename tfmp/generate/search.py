@@ -28,8 +28,8 @@ class _Progress(NamedTuple):
 
 def search_all(predictor: Predictor, requests: Requests, slots: Any, intake: Any, search: Search) -> Found:
     """Unused requests come last. Whenever `intake` of the `slots` are free, that many more sources are encoded."""
-    (spare, width), room = shape_of(requests.source_ids), shape_of(requests.prefixes)[1]
-    sizes, count = DecodeSizes(slots, search.beams, width, room), ops.sum(ops.cast(requests.limits > 0, "int32"))
+    (spare, width), capacity = shape_of(requests.source_ids), shape_of(requests.prefixes)[1]
+    sizes, count = DecodeSizes(slots, search.beams, width, capacity), ops.sum(ops.cast(requests.limits > 0, "int32"))
     # One more unused request, which an empty slot holds.
     requests = _map(lambda x: ops.concatenate([x, ops.zeros_like(x[:1])]), requests)
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from keras import ops
 
 from tfmp.kernels.interface import SPREAD, Tensor
-from tfmp.kernels.reference.dropout import mixed, unsigned
-from tfmp.kernels.tensors import MASKED, shape_of, to_float32
+from tfmp.kernels.tensors import MASKED, mixed, shape_of, to_float32, unsigned
 
 _BLOCK = 64  # which divides every padded vocabulary
 

@@ -1,36 +1,32 @@
 """The Triton kernels as differentiable operations, each in the place of its reference."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 from keras import ops
 
-from tfmp.kernels import fused_attention
 from tfmp.kernels.bridges import bridge
-from tfmp.kernels.handover import NO_HANDOVER, Handover
+from tfmp.kernels.fp8 import AmaxHistory
+from tfmp.kernels.fp8.casts import NO_HANDOVER, Handover
 from tfmp.kernels.interface import (
     RELU,
     Activation,
+    AttentionMask,
+    AttentionOptions,
     DenseWeights,
     Dropout,
     Kernels,
     NormWeights,
     OutputWeights,
     Projections,
-    Ranges,
-    Scoring,
     Tensor,
-    Visibility,
 )
-from tfmp.kernels.reference.activation import activate
-from tfmp.kernels.reference.attention import attend, attention_mask, swap_rows_and_slots
-from tfmp.kernels.reference.kernels import ReferenceKernels
-from tfmp.kernels.reference.loss import logits_of
+from tfmp.kernels.reference import ReferenceKernels, activate, attend, logits_of, swap_rows_and_positions, visible_pairs
 from tfmp.kernels.target import Target
 from tfmp.kernels.tensors import bias_or_zeros, flatten_rows, sum_over_rows, to_float32
 from tfmp.kernels.triton import activation as relu
-from tfmp.kernels.triton import add_norm, loss, smooth_activation
+from tfmp.kernels.triton import add_norm, attention, long_attention, loss, smooth_activation
 from tfmp.kernels.triton.launch import Launch, Launcher, Noise, noise_of
 from tfmp.kernels.triton.ptx import custom_call
 
@@ -51,19 +47,24 @@ class FusedKernels(ReferenceKernels):
     def __init__(self, launch: Launcher, operations: Collection[str]) -> None:
         self._launch, self._operations = launch, operations
 
-    def in_fp8(self, ranges: Ranges) -> Kernels:
-        from tfmp.kernels.fp8 import Fp8Kernels  # which builds on this class
+    def in_fp8(self, history: AmaxHistory) -> Kernels:
+        from tfmp.kernels.fp8.kernels import Fp8Kernels  # which builds on this class
 
-        return Fp8Kernels(self._launch, self._operations, ranges)
+        return Fp8Kernels(self._launch, self._operations, history)
 
     def attention(
-        self, inputs: Projections, last: DenseWeights, scoring: Scoring, visibility: Visibility, dropout: Dropout | None
+        self,
+        inputs: Projections,
+        last: DenseWeights,
+        options: AttentionOptions,
+        mask: AttentionMask,
+        dropout: Dropout | None,
     ) -> Tensor:
         if "attention" not in self._operations:
-            return self.dense(self._reference_context(inputs, scoring, visibility, dropout), last, biased=False)
+            return self.dense(self._reference_context(inputs, options, mask, dropout), last, biased=False)
         projections, handover = self._project(inputs)
         biases = ops.concatenate([bias_or_zeros(layer.bias, layer.kernel.shape[1]) for _, layer in inputs])
-        context = fused_attention.attend(self._launch, projections, biases, scoring, visibility, dropout, handover)
+        context = _attend(self._launch, projections, biases, options, mask, dropout, handover)
         return self.dense(context, last, biased=False)
 
     def _project(self, inputs: Projections) -> tuple[list[Tensor], Handover]:
@@ -76,14 +77,14 @@ class FusedKernels(ReferenceKernels):
         return NO_HANDOVER
 
     def _reference_context(
-        self, inputs: Projections, scoring: Scoring, visibility: Visibility, dropout: Dropout | None
+        self, inputs: Projections, options: AttentionOptions, mask: AttentionMask, dropout: Dropout | None
     ) -> Tensor:
         """Through `dense`, so that the projections are in fp8 where the other layers are."""
-        projected = swap_rows_and_slots(ops.concatenate([self.dense(x, layer) for x, layer in inputs], axis=-1))
+        projected = swap_rows_and_positions(ops.concatenate([self.dense(x, layer) for x, layer in inputs], axis=-1))
         query, key, value = ops.split(projected, 3, axis=-1)
-        query = ops.cast(to_float32(query) * scoring.scale, query.dtype)
-        mask = attention_mask(visibility)
-        return swap_rows_and_slots(attend(query, key, value, scoring.heads, mask, dropout, scoring.position_bias))
+        query = ops.cast(to_float32(query) * options.scale, query.dtype)
+        mask = visible_pairs(mask)
+        return swap_rows_and_positions(attend(query, key, value, options.heads, mask, dropout, options.position_bias))
 
     def first_norm(self, x: Tensor, norm: NormWeights) -> tuple[Tensor, Tensor]:
         if "norm" not in self._operations:
@@ -100,19 +101,19 @@ class FusedKernels(ReferenceKernels):
         settings = add_norm.Settings(norm.epsilon, norm.beta is not None, noise)
         handover = self._handover_at(norm)
 
-        def forward(ranges: Tensor | None, row_keys: Tensor, *inputs: Tensor) -> Any:
-            total, normed = self._launch(add_norm.forward(inputs, row_keys, settings, handover.of_output(ranges)))
-            return (total, ops.cast(normed, total.dtype)), (ranges, total, inputs[3], row_keys)
+        def forward(amax: Tensor | None, row_keys: Tensor, *inputs: Tensor) -> Any:
+            total, normed = self._launch(add_norm.forward(inputs, row_keys, settings, handover.of_output(amax)))
+            return (total, ops.cast(normed, total.dtype)), (amax, total, inputs[3], row_keys)
 
         def backward(saved: Any, *upstream: Tensor) -> Any:
-            ranges, total, gamma, row_keys = saved
-            launch = add_norm.backward(total, upstream, gamma, row_keys, settings, handover.of_gradients(ranges))
+            amax, total, gamma, row_keys = saved
+            launch = add_norm.backward(total, upstream, gamma, row_keys, settings, handover.of_gradients(amax))
             d_residual, d_branch, sums = self._launch(launch)
             return None, None, d_residual, ops.cast(d_branch, total.dtype), *ops.unstack(ops.sum(sums, axis=0))
 
         bias, beta = (bias_or_zeros(vector, residual.shape[-1]) for vector in (bias, norm.beta))
         return bridge.with_gradient(forward, backward)(
-            handover.ranges, row_keys, residual, branch, bias, norm.gamma, beta
+            handover.amax, row_keys, residual, branch, bias, norm.gamma, beta
         )
 
     def feed_forward(
@@ -172,3 +173,77 @@ class FusedKernels(ReferenceKernels):
         labels, token_weights = ops.reshape(labels, (-1,)), ops.reshape(token_weights, (-1,))
         summed = bridge.with_gradient(forward, backward)
         return summed(flatten_rows(hidden), output.table, output.bias, labels, token_weights)[0]
+
+
+def _attend(
+    launch: Launcher,
+    projections: Sequence[Tensor],
+    biases: Tensor,
+    options: AttentionOptions,
+    mask: AttentionMask,
+    dropout: Dropout | None,
+    handover: Handover = NO_HANDOVER,
+) -> Tensor:
+    """`biases` are already in the projections. They are here for their gradient, which the kernels sum on their way."""
+    (rows, width, _), count = projections[0].shape, len(projections)
+    noise, row_keys = noise_of(dropout, rows)
+    settings = attention.Settings(options.heads, options.scale, mask.causal, noise)
+    fits_whole = width <= attention.WIDEST_ROW and biases.shape[0] // (3 * options.heads) <= attention.WIDEST_HEAD
+    operation = _whole_rows if fits_whole and options.position_bias is None else _in_blocks
+    labels = (mask.query_segments, mask.key_segments, row_keys)
+    differentiable = operation(launch, settings, count, handover)
+    return differentiable(handover.amax, biases, options.position_bias, *projections, *labels)[0]
+
+
+def _whole_rows(launch: Launcher, settings: attention.Settings, count: int, handover: Handover) -> Any:
+    def forward(amax: Tensor | None, _biases: Tensor, _position_bias: None, *tensors: Tensor) -> Any:
+        projections, labels = tensors[:count], tensors[count:]
+        results = launch(attention.forward(settings, projections, labels))
+        return (results[0],), (amax, projections, labels, results)
+
+    def backward(saved: Any, upstream: Tensor) -> Any:
+        amax, projections, labels, results = saved
+        fp8 = handover.of_gradients(amax)
+        *gradients, sums = launch(attention.backward(settings, projections, labels, results, upstream, fp8))
+        gradients = [ops.cast(gradient, upstream.dtype) for gradient in gradients[:count]]
+        return None, ops.sum(sums, axis=0), None, *gradients, None, None, None
+
+    return bridge.with_gradient(forward, backward)
+
+
+def _in_blocks(launch: Launcher, settings: attention.Settings, count: int, handover: Handover) -> Any:
+    def forward(amax: Tensor | None, _biases: Tensor, position_bias: Tensor | None, *tensors: Tensor) -> Any:
+        projections, labels = tensors[:count], tensors[count:]
+        key_spans = visible_spans(labels[0], labels[1])
+        context, log_totals = launch(long_attention.forward(settings, projections, labels, position_bias, key_spans))
+        return (context,), (amax, projections, labels, position_bias, key_spans, context, log_totals)
+
+    def backward(saved: Any, upstream: Tensor) -> Any:
+        amax, projections, labels, position_bias, key_spans, context, log_totals = saved
+        products = ops.reshape(to_float32(upstream) * to_float32(context), (*context.shape[:2], settings.heads, -1))
+        overlaps = ops.transpose(ops.sum(products, axis=-1), (0, 2, 1))
+        others = (key_spans, visible_spans(labels[1], labels[0]), log_totals, overlaps, upstream)
+        fp8 = handover.of_gradients(amax)
+        *gradients, sums, d_bias = launch(
+            long_attention.backward(settings, projections, labels, position_bias, others, fp8)
+        )
+        gradients = [ops.cast(gradient, upstream.dtype) for gradient in gradients[:count]]
+        d_bias = None if position_bias is None else ops.sum(d_bias, axis=0)
+        return None, ops.sum(sums, axis=0), d_bias, *gradients, None, None, None
+
+    return bridge.with_gradient(forward, backward)
+
+
+def visible_spans(own_segments: Tensor, other_segments: Tensor) -> Tensor:
+    """[rows, blocks, 2]: for each block of one side, the start and end of the other side's positions in its segments.
+
+    Every layer asks for the same spans, and XLA works them out once.
+    """
+    (rows, width), block = own_segments.shape, long_attention.BLOCK
+    # Padding is segment 0 but lies last, so a block that ends in it would otherwise span the whole row.
+    own, other = (ops.where(segments > 0, segments, width + 1) for segments in (own_segments, other_segments))
+    own = ops.concatenate([own, ops.broadcast_to(own[:, -1:], (rows, -width % block))], axis=1)
+    own, other, positions = ops.reshape(own, (rows, -1, block)), other[:, None, :], ops.arange(width, dtype="int32")
+    is_seen = ops.logical_and(other >= ops.min(own, -1, keepdims=True), other <= ops.max(own, -1, keepdims=True))
+    starts, ends = ops.min(ops.where(is_seen, positions, width), -1), ops.max(ops.where(is_seen, positions + 1, 0), -1)
+    return ops.stack([starts, ends], axis=-1)

@@ -2,19 +2,16 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tfmp.kernels.fp8 import AmaxHistory
 
 Tensor = Any
 
 # The dropout hash's odd constants with well-mixed bits: 2^32 over the golden ratio, and Chris Wellons's lowbias32 pair.
 SPREAD, MIX_1, MIX_2 = 0x9E3779B9, 0x7FEB352D, 0x846CA68B
-
-INPUT, WEIGHT, GRADIENT = range(3)  # the tensors of a dense layer that have an fp8 range
-OUTPUT_LAYER = "output"
-# Engines sum gradients over replicas and micro-batches. A sum of high powers stands in for the ranges' maximum.
-NORM_POWER = 4
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class Dropout:
 
 
 @dataclass(frozen=True)
-class Visibility:
+class AttentionMask:
     """A query sees the keys of its own segment, and if causal, none that come after it."""
 
     query_segments: Tensor
@@ -49,12 +46,12 @@ class Visibility:
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionOptions:
     """How the overlap of a query and a key becomes their score."""
 
     heads: int
     scale: float
-    # Float32 [heads, 2 * slots], for a key that lies from slots - 1 before its query to as many after it, and one more.
+    # Float32 [heads, 2 * width], for a key that lies from width - 1 before its query to as many after it, and one more.
     position_bias: Tensor | None = None
 
 
@@ -89,34 +86,15 @@ class OutputWeights:
     vocab_size: int  # ids from here up are padding, and get no probability
 
 
-class Neighbours(NamedTuple):
-    """The dense layers that a norm may hand fp8 to. Nothing else may use the tensor that passes between them."""
-
-    before: str | None  # whose output is the branch
-    after: str | None  # whose input is the normalised sum
-
-
-@dataclass(frozen=True)
-class Ranges:
-    """The expected magnitudes from which fp8 scales are taken: three numbers for each layer that multiplies in fp8."""
-
-    values: Tensor  # [3 * layers]
-    layers: list[str]  # the dense layers, and last `OUTPUT_LAYER` if that is in fp8 too
-    neighbours: Mapping[str, Neighbours] = field(default_factory=dict)  # by each norm's name
-
-    def slot(self, layer: str) -> int:
-        return 3 * self.layers.index(layer)
-
-
 # Inputs, each with its layer. Side by side, the layers' outputs are the query, the key and the value.
 Projections = Sequence[tuple[Tensor, DenseWeights]]
 
 
 class Kernels(ABC):
-    """The operations are cut where a fused kernel can replace them. Tensors come and go as [rows, slots, size]."""
+    """The operations are cut where a fused kernel can replace them. Tensors come and go as [rows, positions, size]."""
 
     leans_on_xla_fusion: bool  # whether there are passes around the matmuls for XLA to fold into them
-    ranges: Ranges | None = None  # set in fp8
+    amax_history: AmaxHistory | None = None  # set in fp8
 
     @abstractmethod
     def dense(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor: ...
@@ -129,7 +107,12 @@ class Kernels(ABC):
 
     @abstractmethod
     def attention(
-        self, inputs: Projections, last: DenseWeights, scoring: Scoring, visibility: Visibility, dropout: Dropout | None
+        self,
+        inputs: Projections,
+        last: DenseWeights,
+        options: AttentionOptions,
+        mask: AttentionMask,
+        dropout: Dropout | None,
     ) -> Tensor:
         """Projects, attends and projects again, without the last bias."""
 
@@ -149,6 +132,6 @@ class Kernels(ABC):
     ) -> Tensor:
         """The weighted sum of the tokens' label-smoothed cross-entropies."""
 
-    def in_fp8(self, ranges: Ranges) -> "Kernels":
-        """The same kernels, with fp8 matmuls in the dense layers."""
+    def in_fp8(self, history: AmaxHistory) -> "Kernels":
+        """The same kernels, with fp8 matmuls in the dense layers that `history` names."""
         raise NotImplementedError("fp8 has fused kernels only")

@@ -1,4 +1,4 @@
-"""What the fused kernels are compiled for."""
+"""What the fused kernels are compiled for, and how XLA is told to launch one."""
 
 from typing import NamedTuple
 
@@ -17,3 +17,12 @@ class Target(NamedTuple):
         newest = max(known, default=min(_PTX_VERSIONS.values()))
         # Triton assembles it too, and before Blackwell, Triton 3.7 does that with CUDA 12.8.
         return cls(capability, newest if capability >= (10, 0) else min(newest, _PTX_VERSIONS[12, 8]))
+
+
+def ptx_call_config(name: str, ptx: str, programs: int = 1, threads: int = 1, shared_bytes: int = 0) -> str:
+    """`ptx` is escaped for an MLIR string."""
+    return (
+        f'{{name = "{name}", kernel_type = "ptx", kernel_data = "{ptx}", '
+        f"grid_x = {programs}, grid_y = 1, grid_z = 1, block_x = {threads}, block_y = 1, block_z = 1, "
+        f"shared_mem_bytes = {shared_bytes}}}"
+    )

@@ -6,7 +6,7 @@ from keras import ops
 
 from tfmp.config import ModelConfig
 from tfmp.kernels.bridges import bridge
-from tfmp.kernels.interface import Projections, Scoring, Tensor, Visibility
+from tfmp.kernels.interface import AttentionMask, AttentionOptions, Projections, Tensor
 from tfmp.kernels.tensors import shape_of, to_float32
 from tfmp.layers.context import DecodeSizes, DecodeState, Rows, Step
 from tfmp.layers.stack import Block
@@ -16,15 +16,13 @@ class _Attention(Block):
     def __init__(self, name: str, policy: str, config: ModelConfig) -> None:
         super().__init__(name, policy, config, config.attention_size)
 
-    def attend_rows(
-        self, inputs: Projections, visibility: Visibility, rows: Rows, bias: Tensor | None = None
-    ) -> Tensor:
+    def attend_rows(self, inputs: Projections, mask: AttentionMask, rows: Rows, bias: Tensor | None = None) -> Tensor:
         dropout = rows.run.dropout(self.settings.attention_dropout, self.name)
-        scoring = Scoring(self.settings.heads, self.settings.attention_scale, bias)
-        return rows.run.kernels.attention(inputs, self.last.values(), scoring, visibility, dropout)
+        options = AttentionOptions(self.settings.heads, self.settings.attention_scale, bias)
+        return rows.run.kernels.attention(inputs, self.last.values(), options, mask, dropout)
 
     def attend_by_matmuls(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-        """Keys and values are [sentences, heads, slots, width]. The beams are the queries, so neither is copied."""
+        """Keys and values are [sentences, heads, positions, width]. The beams are the queries, so neither is copied."""
         scores = ops.einsum("sqhd,shkd->shqk", self.split_heads(query * self.settings.attention_scale), key)
         weights = ops.cast(ops.softmax(to_float32(scores) + bias), query.dtype)
         context = ops.einsum("shqk,shkd->sqhd", weights, value)
@@ -49,11 +47,11 @@ class SelfAttention(_Attention):
         self.qkv = self.new_dense("qkv", config.hidden_size, 3 * config.attention_size)
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:
-        visibility = Visibility(rows.segments, rows.segments, self.causal)
-        return self.attend_rows([(x, self.qkv.values())], visibility, rows, rows.position_bias)
+        mask = AttentionMask(rows.segments, rows.segments, self.causal)
+        return self.attend_rows([(x, self.qkv.values())], mask, rows, rows.position_bias)
 
     def start(self, state: DecodeState, sizes: DecodeSizes) -> None:
-        shape = (sizes.sentences * self.settings.heads * sizes.room * sizes.beams, self.settings.head_width)
+        shape = (sizes.sentences * self.settings.heads * sizes.capacity * sizes.beams, self.settings.head_width)
         state.cache.update({name: bridge.new_cache(shape, self.compute_dtype) for name in self.entry_names()})
 
     def decode(self, x: Tensor, step: Step) -> Tensor:
@@ -67,12 +65,12 @@ class SelfAttention(_Attention):
         if step.past_rows is not None:
             key, value = (bridge.get_rows(cache[name], step.past_rows) for name in self.entry_names())
             return self._attend_by_sums(query, key, value, step.cache_bias)
-        shape = (step.sizes.sentences, heads, step.sizes.room * step.sizes.beams, width)
+        shape = (step.sizes.sentences, heads, step.sizes.capacity * step.sizes.beams, width)
         key, value = (ops.reshape(cache[name], shape) for name in self.entry_names())
         return self.attend_by_matmuls(query, key, value, step.cache_bias)
 
     def _attend_by_sums(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-        """Keys and values are [sentences, heads, beams, slots, width].
+        """Keys and values are [sentences, heads, beams, positions, width].
 
         A GPU's matmuls waste most of a tile on one query. XLA fuses each sum with the gather that feeds it.
         """
@@ -83,16 +81,16 @@ class SelfAttention(_Attention):
 
 
 def cache_rows(positions: Tensor, sizes: DecodeSizes, heads: int) -> Tensor:
-    """Where each sentence's, beam's and head's new entry goes in a cache of [sentences, heads, room, beams] rows."""
+    """Where each sentence's, beam's and head's entry goes in a cache of [sentences, heads, capacity, beams] rows."""
     sentences, beams, each_head = (ops.arange(count, dtype="int32") for count in (sizes.sentences, sizes.beams, heads))
-    slots = (sentences[:, None] * heads + each_head) * sizes.room + positions[:, None]
+    slots = (sentences[:, None] * heads + each_head) * sizes.capacity + positions[:, None]
     return ops.reshape(slots[:, None, :] * sizes.beams + beams[:, None], (-1,))
 
 
 def past_rows(ancestors: Tensor, sizes: DecodeSizes, heads: int) -> Tensor:
     """Each beam's own entries in that cache. Positions yet to come all point at one, so they cost no bandwidth."""
-    places = ops.where(ancestors > 0, ops.arange(sizes.room, dtype="int32") * sizes.beams + ancestors - 1, 0)
-    firsts = ops.arange(sizes.sentences * heads, dtype="int32") * (sizes.room * sizes.beams)
+    places = ops.where(ancestors > 0, ops.arange(sizes.capacity, dtype="int32") * sizes.beams + ancestors - 1, 0)
+    firsts = ops.arange(sizes.sentences * heads, dtype="int32") * (sizes.capacity * sizes.beams)
     return ops.reshape(firsts, (-1, heads, 1, 1)) + places[:, None]
 
 
@@ -107,7 +105,7 @@ class CrossAttention(_Attention):
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:
         inputs = [(x, self.query.values()), (rows.memory, self.key_value.values())]
-        return self.attend_rows(inputs, Visibility(rows.segments, rows.memory_segments), rows)
+        return self.attend_rows(inputs, AttentionMask(rows.segments, rows.memory_segments), rows)
 
     def start(self, state: DecodeState, sizes: DecodeSizes) -> None:
         shape = (sizes.sentences, self.settings.heads, sizes.width, self.settings.head_width)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tfmp.kernels.interface import Dropout, Kernels, Tensor
-from tfmp.kernels.reference.kernels import ReferenceKernels
+from tfmp.kernels.reference import ReferenceKernels
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class DecodeState(NamedTuple):
     """What a decoder keeps between positions. Blocks keep their entries under their own names."""
 
     source: dict[str, Tensor]  # a row for each sentence, set when it starts
-    cache: dict[str, Tensor]  # a slot for each sentence, position and beam, which is written once and never moved
+    cache: dict[str, Tensor]  # an entry for each sentence, position and beam, which is written once and never moved
     hypotheses: dict[str, Tensor]  # [sentences, beams, ...], zero at the start, and reordered by the search
 
 
@@ -46,7 +46,7 @@ class DecodeSizes(NamedTuple):
     sentences: Any
     beams: int
     width: Any  # of the sources
-    room: Any  # for the translations
+    capacity: Any  # for the translations
 
 
 @dataclass(frozen=True)
@@ -58,4 +58,4 @@ class Step:
     source_bias: Tensor  # on the scores over the source; it hides the padding
     cache_rows: Tensor  # where this position's entries go
     cache_bias: Tensor  # on the scores over the cache, or over `past_rows`; it hides all but a beam's own past
-    past_rows: Tensor | None = None  # [sentences, heads, beams, room], where attention gathers each beam's own past
+    past_rows: Tensor | None = None  # [sentences, heads, beams, capacity], where attention gathers each beam's own past

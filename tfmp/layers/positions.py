@@ -58,5 +58,5 @@ class PositionBias(NamedLayer):
         return ops.sum(ops.where(is_chosen[..., None], self.table.value, 0.0), axis=-2)
 
     def for_rows(self, width: Any) -> Tensor:
-        """As `Scoring.position_bias`."""
+        """As `AttentionOptions.position_bias`."""
         return ops.transpose(self.at(ops.arange(2 * width, dtype="int32") - (width - 1)))

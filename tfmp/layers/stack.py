@@ -6,7 +6,8 @@ from dataclasses import replace
 import keras
 
 from tfmp.config import ModelConfig
-from tfmp.kernels.interface import Neighbours, Tensor
+from tfmp.kernels.fp8 import Neighbours
+from tfmp.kernels.interface import Tensor
 from tfmp.kernels.tensors import shape_of
 from tfmp.layers.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
 from tfmp.layers.core import Dense, NamedLayer, Norm
@@ -94,7 +95,7 @@ class Stack(NamedLayer):
 def _recomputed(block: Block, x: Tensor, rows: Rows) -> Tensor:
     """Everything that needs a gradient is an argument, since TensorFlow gives none to what a closure holds."""
     shared = {name: tensor for name in ("memory", "position_bias") if (tensor := getattr(rows, name)) is not None}
-    ranges = rows.run.kernels.ranges
+    ranges = rows.run.kernels.amax_history
     if ranges is not None:
         shared["ranges"] = ranges.values
 

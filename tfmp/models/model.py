@@ -10,10 +10,10 @@ from keras import ops
 from tfmp.config import ModelConfig
 from tfmp.data.rows import Plane
 from tfmp.data.tokenizer import Vocabulary
-from tfmp.kernels.interface import Kernels, Neighbours, OutputWeights, Tensor
-from tfmp.kernels.reference.dropout import drop
-from tfmp.kernels.reference.loss import log_probabilities
-from tfmp.kernels.tensors import MASKED, shape_of, to_float32
+from tfmp.kernels.fp8 import Neighbours
+from tfmp.kernels.interface import Kernels, OutputWeights, Tensor
+from tfmp.kernels.reference import log_probabilities
+from tfmp.kernels.tensors import MASKED, drop, shape_of, to_float32
 from tfmp.layers.attention import cache_rows, past_rows
 from tfmp.layers.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
 from tfmp.layers.core import Embedding, add_weight
@@ -134,7 +134,7 @@ class TranslationModel(keras.Model):
         state = DecodeState(
             source={_SOURCE_BIAS: ops.zeros((sizes.sentences, sizes.width), "float32")},
             cache={},
-            hypotheses={_ANCESTORS: ops.zeros((sizes.sentences, sizes.beams, sizes.room), "int32")},
+            hypotheses={_ANCESTORS: ops.zeros((sizes.sentences, sizes.beams, sizes.capacity), "int32")},
         )
         for block in self.decoder.blocks:
             block.start(state, sizes)
@@ -156,7 +156,7 @@ class TranslationModel(keras.Model):
         With `gathers`, each beam reads only its own past. That is quicker only where the compiler makes no copy of it.
         """
         state, heads = DecodeState(*map(dict, state)), self.settings.heads
-        offsets = ops.arange(sizes.room, dtype="int32")[None, :] - positions[:, None]
+        offsets = ops.arange(sizes.capacity, dtype="int32")[None, :] - positions[:, None]
         beams = ops.arange(1, sizes.beams + 1, dtype="int32")
         ancestors = ops.where(ops.equal(offsets, 0)[:, None, :], beams[None, :, None], state.hypotheses[_ANCESTORS])
         state.hypotheses[_ANCESTORS] = ancestors
@@ -169,10 +169,10 @@ class TranslationModel(keras.Model):
             state,
             source_bias=state.source[_SOURCE_BIAS][:, None, None, :],
             cache_rows=cache_rows(positions, sizes, heads),
-            cache_bias=ops.reshape(bias, (*shape_of(bias)[:3], sizes.room * bias.shape[-1])),
+            cache_bias=ops.reshape(bias, (*shape_of(bias)[:3], sizes.capacity * bias.shape[-1])),
             past_rows=past_rows(ancestors, sizes, heads) if gathers else None,
         )
-        x = self._embed(self.target_embedding(ids), positions[:, None], sizes.room, INFERENCE, "target")
+        x = self._embed(self.target_embedding(ids), positions[:, None], sizes.capacity, INFERENCE, "target")
         return log_probabilities(self._scaled(self.decoder.decode(x, step)), self.output_layer()), state
 
     def output_layer(self) -> OutputWeights:

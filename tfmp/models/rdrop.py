@@ -5,7 +5,7 @@ from typing import Any
 from keras import ops
 
 from tfmp.kernels.interface import OutputWeights, Tensor
-from tfmp.kernels.reference.loss import logits_of, without_padding
+from tfmp.kernels.reference import logits_of, without_padding
 from tfmp.kernels.tensors import MASKED, to_float32
 
 _SECOND_PASS = 0x5BD1E995  # any well-mixed bits will do

@@ -47,7 +47,7 @@ class KernelChoice:
     def build(self) -> Kernels:
         """Imports Keras."""
         if not self.fused:
-            from tfmp.kernels.reference.kernels import ReferenceKernels
+            from tfmp.kernels.reference import ReferenceKernels
 
             return ReferenceKernels()
         from tfmp.kernels.fused import FusedKernels, launcher_for

@@ -12,22 +12,20 @@ from tfmp.data.tokenizer import padded_vocabulary
 from tfmp.engines.base import Engine, Tensor
 from tfmp.engines.runtime import ENGINE_NAMES
 from tfmp.errors import OutOfMemoryError
+from tfmp.kernels.fp8 import OUTPUT_LAYER, AmaxHistory, Neighbours
 from tfmp.kernels.fused import FusedKernels
 from tfmp.kernels.interface import (
-    OUTPUT_LAYER,
     RELU,
     Activation,
+    AttentionMask,
+    AttentionOptions,
     DenseWeights,
     Dropout,
     Kernels,
-    Neighbours,
     NormWeights,
     OutputWeights,
-    Ranges,
-    Scoring,
-    Visibility,
 )
-from tfmp.kernels.reference.kernels import ReferenceKernels
+from tfmp.kernels.reference import ReferenceKernels
 from tfmp.kernels.tensors import to_float32
 from tfmp.training.kernel_choice import FP8_CASTS
 
@@ -81,12 +79,12 @@ def _fault(engine: Engine, fused: Kernels, case: Case, in_fp8: bool) -> str | No
 
 
 def _in_fp8(
-    kernels: Kernels, ranges: np.ndarray, layers: list[str], neighbours: dict[str, Neighbours] | None = None
+    kernels: Kernels, amax: np.ndarray, layers: list[str], neighbours: dict[str, Neighbours] | None = None
 ) -> Kernels:
     """The reference stays as it is."""
     if not isinstance(kernels, FusedKernels):
         return kernels
-    return kernels.in_fp8(Ranges(ops.convert_to_tensor(ranges), layers, neighbours or {}))
+    return kernels.in_fp8(AmaxHistory(ops.convert_to_tensor(amax), layers, neighbours or {}))
 
 
 class Cases:
@@ -114,7 +112,7 @@ class Cases:
     def _attention(self) -> Case:
         """Causal self-attention, whose result is then the query of cross-attention."""
         model, hidden, width = self._model, self._model.attention_size, self._width
-        scoring = Scoring(model.heads, model.attention_scale)
+        options = AttentionOptions(model.heads, model.attention_scale)
         # Two rows, since the reference's memory grows with the square of the width: mixed lengths, and one sentence.
         mixed = np.repeat(np.arange(width) + 1, np.resize([3, 23, 1, 70], width))[:width]
         segments, rows = np.stack([mixed, np.ones(width)]).astype(np.int32), 2
@@ -128,10 +126,10 @@ class Cases:
                 DenseWeights("", kernel[:, part], bias[part])
                 for part in (slice(None), slice(hidden), slice(hidden, None))
             )
-            biased = replace(scoring, position_bias=line)
-            x = kernels.attention([(x, whole)], output, biased, Visibility(ids, ids, causal=True), dropout)
+            biased = replace(options, position_bias=line)
+            x = kernels.attention([(x, whole)], output, biased, AttentionMask(ids, ids, causal=True), dropout)
             return to_float32(
-                kernels.attention([(x, query), (memory, key_value)], output, scoring, Visibility(ids, ids), dropout)
+                kernels.attention([(x, query), (memory, key_value)], output, options, AttentionMask(ids, ids), dropout)
             )
 
         shape, scale = (rows, width, hidden), hidden**-0.5
@@ -169,10 +167,10 @@ class Cases:
             inner *= shrink
             bias *= shrink
         outer = self._normal(model.ffn_size, model.hidden_size, scale=model.ffn_size**-0.5)
-        ranges = np.array([4, 4, 16, 256, 1, 16], np.float32)
+        amax = np.array([4, 4, 16, 256, 1, 16], np.float32)
 
         def function(kernels: Kernels, x: Tensor, inner: Tensor, bias: Tensor, outer: Tensor) -> Tensor:
-            kernels = _in_fp8(kernels, ranges, ["inner", "outer"]) if in_fp8 else kernels
+            kernels = _in_fp8(kernels, amax, ["inner", "outer"]) if in_fp8 else kernels
             layers = DenseWeights("inner", inner, bias), DenseWeights("outer", outer, None)
             dropout = self._dropout(model.ffn_dropout, _ROWS)
             return to_float32(kernels.feed_forward(self._narrow(x), *layers, activation, dropout))
@@ -185,22 +183,22 @@ class Cases:
         shape, vocab_size = (1, self._width, hidden), 1000
         labels = self._generator.integers(vocab_size, size=shape[:2], dtype=np.int32)
         segments = np.arange(self._width, dtype=np.int32)[None, :] // 8 + 1
-        ranges = np.array([8, 1, 1, 16, 2, 4, 8, 1, 16, 16, 2, 1], np.float32)
+        amax = np.array([8, 1, 1, 16, 2, 4, 8, 1, 16, 16, 2, 1], np.float32)
         layers = ["query", "key_value", "last", *[OUTPUT_LAYER] * self._config.train.fp8_output_layer]
         neighbours = {"first": Neighbours(None, "query"), "second": Neighbours("last", None)}
 
         def function(
             kernels: Kernels, x: Tensor, memory: Tensor, kernel: Tensor, last: Tensor, table: Tensor
         ) -> Tensor:
-            kernels, ids = _in_fp8(kernels, ranges, layers, neighbours), ops.convert_to_tensor(segments)
+            kernels, ids = _in_fp8(kernels, amax, layers, neighbours), ops.convert_to_tensor(segments)
             first, second = (NormWeights(ops.ones(hidden), None, model.norm_epsilon, name) for name in neighbours)
             _, x = kernels.first_norm(self._narrow(x), first)
             inputs = [
                 (x, DenseWeights("query", kernel[:, :size], None)),
                 (self._narrow(memory), DenseWeights("key_value", kernel[:, size:], None)),
             ]
-            scoring, visibility = Scoring(model.heads, model.head_width**-0.5), Visibility(ids, ids)
-            branch = kernels.attention(inputs, DenseWeights("last", last, None), scoring, visibility, None)
+            options, mask = AttentionOptions(model.heads, model.head_width**-0.5), AttentionMask(ids, ids)
+            branch = kernels.attention(inputs, DenseWeights("last", last, None), options, mask, None)
             # Beside a residual of ones, the branch's size tells in the result, though that is normalised.
             _, x = kernels.add_norm(ops.ones(shape, self._dtype), branch, None, None, second)
             output = OutputWeights(table, None, vocab_size)

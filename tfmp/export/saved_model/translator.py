@@ -129,15 +129,15 @@ class ServedTranslator(tf.Module):
         return tuple(tf.while_loop(lambda done, *_: done < tf.size(limits), search_next, start)[1:])
 
     def _search_alike(self, source_ids: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
-        settings, count, room = self._trained().config.decoding, tf.size(limits), tf.reduce_max(limits)
+        settings, count, capacity = self._trained().config.decoding, tf.size(limits), tf.reduce_max(limits)
         search = search_of(settings, self._trained().tokenizers.target)
-        size = tf.maximum(room, usual_limit(tf.shape(source_ids)[1]))
+        size = tf.maximum(capacity, usual_limit(tf.shape(source_ids)[1]))
         slots = tf.clip_by_value(
             slots_within(SEARCH_BUDGET["cpu"], size, search.beams), 1, tf.minimum(count, settings.batch_size)
         )
         intake = tf.where(slots < count, tf.maximum(1, slots // 4), slots)
         predictor = Ensemble([self._model()], [{name: weight.read_value() for name, weight in self._weights.items()}])
-        requests = Requests(source_ids, limits, tf.fill([count, room], -1), tf.zeros_like(limits))
+        requests = Requests(source_ids, limits, tf.fill([count, capacity], -1), tf.zeros_like(limits))
         found = search_all(predictor, requests, slots, intake, search)
         with tf.control_dependencies(
             [tf.Assert(tf.reduce_all(found.is_finite), ["The model's output is not finite."])]

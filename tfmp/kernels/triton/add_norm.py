@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tfmp.kernels.fp8.casts import Fp8Outputs, scale_for, scale_inputs, shaped_for
 from tfmp.kernels.interface import Tensor
-from tfmp.kernels.triton.fp8_scales import Fp8Outputs, scale_for, scale_inputs, shaped_for
 from tfmp.kernels.triton.launch import Launch, Noise, Shaped, integers, is_kept, like
 
 # 528 programs are one full wave on an H100: 4 on each of its 132 multiprocessors.
@@ -28,14 +28,14 @@ def _normalise(
 @triton.jit
 def add_norm_forward(
     residual: tl.tensor, branch: tl.tensor, bias: tl.tensor, gamma: tl.tensor, beta: tl.tensor, row_keys: tl.tensor,
-    site: tl.tensor, ranges: tl.tensor, slot: tl.tensor, total: tl.tensor, normed: tl.tensor,
+    site: tl.tensor, amax: tl.tensor, entry: tl.tensor, total: tl.tensor, normed: tl.tensor,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, HIDDEN: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
     EPSILON: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
     CENTRE: tl.constexpr,
 ) -> None:  # fmt: skip
     tokens, columns = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None], tl.arange(0, COLUMNS)[None, :]
     inside, at = (tokens < TOKENS) & (columns < HIDDEN), tokens.to(tl.int64) * HIDDEN + columns
-    scale = scale_for(normed, ranges, slot)
+    scale = scale_for(normed, amax, entry)
     x = tl.load(branch + at, inside, 0.0).to(tl.float32) + tl.load(bias + columns, columns < HIDDEN, 0.0)
     if THRESHOLD:
         row_key = tl.load(row_keys + tokens // WIDTH, tokens < TOKENS, 0)
@@ -51,7 +51,7 @@ def add_norm_forward(
 @triton.jit
 def add_norm_backward(
     total: tl.tensor, d_total: tl.tensor, d_normed: tl.tensor, gamma: tl.tensor, row_keys: tl.tensor, site: tl.tensor,
-    ranges: tl.tensor, slot: tl.tensor, d_residual: tl.tensor, d_branch: tl.tensor, partial_sums: tl.tensor,
+    amax: tl.tensor, entry: tl.tensor, d_residual: tl.tensor, d_branch: tl.tensor, partial_sums: tl.tensor,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, HIDDEN: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
     TILES: tl.constexpr, STAGES: tl.constexpr, EPSILON: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
     CENTRE: tl.constexpr,
@@ -59,7 +59,7 @@ def add_norm_backward(
     """Each program sums the weights' gradients over its own tokens, so the result is deterministic."""
     columns = tl.arange(0, COLUMNS)[None, :]
     gain, site = tl.load(gamma + columns, columns < HIDDEN, 0.0), tl.load(site)
-    scale = scale_for(d_branch, ranges, slot)
+    scale = scale_for(d_branch, amax, entry)
     d_bias = tl.zeros((TILE, COLUMNS), tl.float32)
     d_gamma, d_beta = d_bias, d_bias
     for tile in tl.range(TILES, num_stages=STAGES):

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tfmp.kernels.fp8.casts import Fp8Outputs, scale_for, scale_inputs, shaped_for
 from tfmp.kernels.interface import Tensor
-from tfmp.kernels.triton.fp8_scales import Fp8Outputs, scale_for, scale_inputs, shaped_for
 from tfmp.kernels.triton.launch import Launch, Noise, Shaped, integers, is_kept
 
 WIDEST_ROW, WIDEST_HEAD = 128, 64  # more keys than this do not fit in a program's registers
@@ -24,40 +24,40 @@ MASKED = tl.constexpr(-(2.0**100))  # a power of two, so that scaling it rounds 
 
 @triton.jit
 def load_head(
-    start: tl.tensor, slots: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr
+    start: tl.tensor, positions: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(start + slots[:, None] * stride + tl.arange(0, SIZE)[None, :], slots[:, None] < WIDTH, 0.0)
+    return tl.load(start + positions[:, None] * stride + tl.arange(0, SIZE)[None, :], positions[:, None] < WIDTH, 0.0)
 
 
 @triton.jit
 def store_head(
-    start: tl.tensor, slots: tl.tensor, tile: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr
+    start: tl.tensor, positions: tl.tensor, tile: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr
 ) -> None:
-    pointers = start + slots[:, None] * stride + tl.arange(0, SIZE)[None, :]
-    tl.store(pointers, tile.to(start.dtype.element_ty), slots[:, None] < WIDTH)
+    pointers = start + positions[:, None] * stride + tl.arange(0, SIZE)[None, :]
+    tl.store(pointers, tile.to(start.dtype.element_ty), positions[:, None] < WIDTH)
 
 
 @triton.jit
 def places(
-    segments: tl.tensor, slots: tl.tensor, ahead: tl.tensor, NONE: tl.constexpr, WIDTH: tl.constexpr
+    segments: tl.tensor, positions: tl.tensor, ahead: tl.tensor, NONE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """Sets segments far apart on a line, so that one comparison tests both the segment and the order.
 
     A query sees the keys from its own place back to less than 2 * WIDTH before it.
     """
-    return (tl.load(segments + slots, slots < WIDTH, NONE) * 4 * WIDTH + slots + ahead).to(tl.uint32)
+    return (tl.load(segments + positions, positions < WIDTH, NONE) * 4 * WIDTH + positions + ahead).to(tl.uint32)
 
 
 @triton.jit
 def gradient_targets(
-    d_first: tl.tensor, d_second: tl.tensor, ranges: tl.tensor, slots: tl.tensor, IS_ONE_TENSOR: tl.constexpr
+    d_first: tl.tensor, d_second: tl.tensor, amax: tl.tensor, entries: tl.tensor, IS_ONE_TENSOR: tl.constexpr
 ) -> Any:
     """Where the keys' and values' gradients go, which for self-attention is with the queries', and both scales."""
-    query_scale = scale_for(d_first, ranges, slots)
+    query_scale = scale_for(d_first, amax, entries)
     if IS_ONE_TENSOR:
         target, key_scale = d_first, query_scale
     else:
-        target, key_scale = d_second, scale_for(d_second, ranges, slots + 1)
+        target, key_scale = d_second, scale_for(d_second, amax, entries + 1)
     return target, query_scale, key_scale
 
 
@@ -99,8 +99,8 @@ def attention_forward(
 @triton.jit
 def attention_backward(
     first: tl.tensor, second: tl.tensor, query_segments: tl.tensor, key_segments: tl.tensor, row_keys: tl.tensor,
-    site_and_lookahead: tl.tensor, context: tl.tensor, log_totals: tl.tensor, upstream: tl.tensor, ranges: tl.tensor,
-    range_slots: tl.tensor, d_first: tl.tensor, d_second: tl.tensor, partial_sums: tl.tensor,
+    site_and_lookahead: tl.tensor, context: tl.tensor, log_totals: tl.tensor, upstream: tl.tensor, amax: tl.tensor,
+    entries: tl.tensor, d_first: tl.tensor, d_second: tl.tensor, partial_sums: tl.tensor,
     WIDTH: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
     SCALE: tl.constexpr,
@@ -118,7 +118,7 @@ def attention_backward(
     theirs = places(key_segments + row * WIDTH, keys, 0, -8, WIDTH)
     row_key = tl.load(row_keys + row)
     d_keys_and_values, query_scale, key_scale = gradient_targets(
-        d_first, d_second, ranges, range_slots, QUERY_STRIDE == KEY_STRIDE
+        d_first, d_second, amax, entries, QUERY_STRIDE == KEY_STRIDE
     )
     d_key, d_value = tl.zeros((KEYS, SIZE), tl.float32), tl.zeros((KEYS, SIZE), tl.float32)
     d_queries = tl.zeros((SIZE, QUERIES), tl.float32)

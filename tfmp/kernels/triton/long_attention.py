@@ -1,6 +1,6 @@
 """Attention with a running softmax, for long rows, wide heads and a position bias. `attention.py` has the layout.
 
-A program holds one block of slots, and visits only the span of the other side that the block can see. So the cost
+A program holds one block of positions, and visits only the span of the other side that the block can see. So the cost
 follows the length of the sentences, and not that of the rows in which they are packed.
 """
 
@@ -10,6 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from tfmp.kernels.fp8.casts import Fp8Outputs, scale_inputs
 from tfmp.kernels.interface import Tensor
 from tfmp.kernels.triton.attention import (
     LOG2_E,
@@ -24,18 +25,20 @@ from tfmp.kernels.triton.attention import (
     results_of,
     store_head,
 )
-from tfmp.kernels.triton.fp8_scales import Fp8Outputs, scale_inputs
 from tfmp.kernels.triton.launch import Launch, Shaped, is_kept
 
 BLOCK = 64
 FORWARD_TILING = {"STEP": 64, "num_warps": 4, "num_stages": 2}
 BACKWARD_TILING = {"STEP": 32, "num_warps": 4, "num_stages": 2}
-_NO_QUERY, _NO_KEY = tl.constexpr(-BLOCK), tl.constexpr(-2 * BLOCK)  # the segments of a tile's slots past the row's end
+_NO_QUERY, _NO_KEY = (
+    tl.constexpr(-BLOCK),
+    tl.constexpr(-2 * BLOCK),
+)  # the segments of a tile's positions past the row's end
 
 
 @triton.jit
 def _block_of(WIDTH: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr) -> Any:
-    """This program's row and head, its block's number among those of all rows, and the block's first slot."""
+    """This program's row and head, its block's number among those of all rows, and the block's first position."""
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     program = tl.program_id(0)
     row = program // (BLOCKS * HEADS)
@@ -47,7 +50,7 @@ def _scores(
     overlaps: tl.tensor, gaps: tl.tensor, bias: tl.tensor, offsets: tl.tensor,
     WIDTH: tl.constexpr, SCALE: tl.constexpr, BIASED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """In base 2. `gaps` are the queries' places less the keys', and `offsets` the keys' slots less the queries'."""
+    """In base 2. `gaps` are the queries' places less the keys', and `offsets` the keys' positions less the queries'."""
     is_visible = gaps < 2 * WIDTH
     scores = overlaps * (LOG2_E * SCALE)
     if BIASED:
@@ -116,7 +119,7 @@ def _store_in_line(line: tl.tensor, start: tl.tensor, sums: tl.tensor, WIDTH: tl
 def long_attention_backward(
     first: tl.tensor, second: tl.tensor, query_segments: tl.tensor, key_segments: tl.tensor, row_keys: tl.tensor,
     site_and_lookahead: tl.tensor, position_bias: tl.tensor, key_spans: tl.tensor, query_spans: tl.tensor,
-    log_totals: tl.tensor, overlaps: tl.tensor, upstream: tl.tensor, ranges: tl.tensor, range_slots: tl.tensor,
+    log_totals: tl.tensor, overlaps: tl.tensor, upstream: tl.tensor, amax: tl.tensor, entries: tl.tensor,
     d_first: tl.tensor, d_second: tl.tensor, partial_sums: tl.tensor, partial_d_bias: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
@@ -127,20 +130,20 @@ def long_attention_backward(
     HIDDEN: tl.constexpr = HEADS * SIZE
     site, lookahead = tl.load(site_and_lookahead), tl.load(site_and_lookahead + 1)
     row, head, block, block_start = _block_of(WIDTH, HEADS, BLOCK)
-    slots = block_start + tl.arange(0, BLOCK)
+    positions = block_start + tl.arange(0, BLOCK)
     at_queries = row * WIDTH * QUERY_STRIDE + head * SIZE
     at_values = row * WIDTH * KEY_STRIDE + KEY_STRIDE - HIDDEN + head * SIZE
     at_context, at_totals = row * WIDTH * HIDDEN + head * SIZE, (row * HEADS + head) * WIDTH
     row_key, bias = tl.load(row_keys + row), position_bias + head * 2 * WIDTH
     sums = partial_sums + block * 3 * HIDDEN + head * SIZE + tl.arange(0, SIZE)
     d_keys_and_values, query_scale, key_scale = gradient_targets(
-        d_first, d_second, ranges, range_slots, QUERY_STRIDE == KEY_STRIDE
+        d_first, d_second, amax, entries, QUERY_STRIDE == KEY_STRIDE
     )
 
     # As keys. Scores are [keys, queries], so that the keys' and values' gradients need no transpose.
-    own_key = load_head(second + at_values - HIDDEN, slots, KEY_STRIDE, WIDTH, SIZE)
-    own_value = load_head(second + at_values, slots, KEY_STRIDE, WIDTH, SIZE)
-    own = places(key_segments + row * WIDTH, slots, 0, _NO_KEY, WIDTH)
+    own_key = load_head(second + at_values - HIDDEN, positions, KEY_STRIDE, WIDTH, SIZE)
+    own_value = load_head(second + at_values, positions, KEY_STRIDE, WIDTH, SIZE)
+    own = places(key_segments + row * WIDTH, positions, 0, _NO_KEY, WIDTH)
     d_key, d_value = tl.zeros((BLOCK, SIZE), tl.float32), tl.zeros((BLOCK, SIZE), tl.float32)
     begin = tl.maximum(tl.load(query_spans + 2 * block), block_start - lookahead)
     for start in range(begin, tl.load(query_spans + 2 * block + 1), STEP):
@@ -148,28 +151,28 @@ def long_attention_backward(
         query = load_head(first + at_queries, queries, QUERY_STRIDE, WIDTH, SIZE)
         d_context = load_head(upstream + at_context, queries, HIDDEN, WIDTH, SIZE)
         gaps = places(query_segments + row * WIDTH, queries, lookahead, _NO_QUERY, WIDTH)[None, :] - own[:, None]
-        offsets = slots[:, None] - queries[None, :]
+        offsets = positions[:, None] - queries[None, :]
         scores = _scores(tl.dot(own_key, tl.trans(query)), gaps, bias, offsets, WIDTH, SCALE, BIASED)
         probabilities = tl.exp2(scores - tl.load(log_totals + at_totals + queries, queries < WIDTH, 0.0)[None, :])
         weights = probabilities
         if THRESHOLD:
-            kept = is_kept(row_key, site, (head * WIDTH + queries[None, :]) * WIDTH, slots[:, None], THRESHOLD)
+            kept = is_kept(row_key, site, (head * WIDTH + queries[None, :]) * WIDTH, positions[:, None], THRESHOLD)
             weights = tl.where(kept, probabilities * KEEP_SCALE, 0.0)
         d_value = tl.dot(weights.to(query.dtype), d_context, d_value)
         overlap = tl.load(overlaps + at_totals + queries, queries < WIDTH, 0.0)
         d_scores = weights * tl.dot(own_value, tl.trans(d_context)) - probabilities * overlap[None, :]
         d_key = tl.dot(d_scores.to(query.dtype), query, d_key)
-    store_head(d_keys_and_values + at_values - HIDDEN, slots, d_key * (SCALE * key_scale), KEY_STRIDE, WIDTH, SIZE)
-    store_head(d_keys_and_values + at_values, slots, d_value * key_scale, KEY_STRIDE, WIDTH, SIZE)
+    store_head(d_keys_and_values + at_values - HIDDEN, positions, d_key * (SCALE * key_scale), KEY_STRIDE, WIDTH, SIZE)
+    store_head(d_keys_and_values + at_values, positions, d_value * key_scale, KEY_STRIDE, WIDTH, SIZE)
     tl.store(sums + HIDDEN, 0.0)  # the keys' bias moves all of a query's scores alike
     tl.store(sums + 2 * HIDDEN, tl.sum(d_value, 0))
 
     # As queries, in square tiles: the upper diagonals of one are then the lower diagonals of the next.
-    own_query = load_head(first + at_queries, slots, QUERY_STRIDE, WIDTH, SIZE)
-    own_d_context = load_head(upstream + at_context, slots, HIDDEN, WIDTH, SIZE)
-    log_total = tl.load(log_totals + at_totals + slots, slots < WIDTH, 0.0)
-    own_overlap = tl.load(overlaps + at_totals + slots, slots < WIDTH, 0.0)
-    own = places(query_segments + row * WIDTH, slots, lookahead, _NO_QUERY, WIDTH)
+    own_query = load_head(first + at_queries, positions, QUERY_STRIDE, WIDTH, SIZE)
+    own_d_context = load_head(upstream + at_context, positions, HIDDEN, WIDTH, SIZE)
+    log_total = tl.load(log_totals + at_totals + positions, positions < WIDTH, 0.0)
+    own_overlap = tl.load(overlaps + at_totals + positions, positions < WIDTH, 0.0)
+    own = places(query_segments + row * WIDTH, positions, lookahead, _NO_QUERY, WIDTH)
     d_query, carried = tl.zeros((BLOCK, SIZE), tl.float32), tl.zeros((BLOCK,), tl.float32)
     begin = tl.load(key_spans + 2 * block)
     d_bias = partial_d_bias + (block.to(tl.int64) * HEADS + head) * 2 * WIDTH
@@ -180,11 +183,11 @@ def long_attention_backward(
         key = load_head(second + at_values - HIDDEN, keys, KEY_STRIDE, WIDTH, SIZE)
         value = load_head(second + at_values, keys, KEY_STRIDE, WIDTH, SIZE)
         gaps = own[:, None] - places(key_segments + row * WIDTH, keys, 0, _NO_KEY, WIDTH)[None, :]
-        offsets = keys[None, :] - slots[:, None]
+        offsets = keys[None, :] - positions[:, None]
         scores = _scores(tl.dot(own_query, tl.trans(key)), gaps, bias, offsets, WIDTH, SCALE, BIASED)
         d_weights = tl.dot(own_d_context, tl.trans(value))
         if THRESHOLD:
-            kept = is_kept(row_key, site, (head * WIDTH + slots[:, None]) * WIDTH, keys[None, :], THRESHOLD)
+            kept = is_kept(row_key, site, (head * WIDTH + positions[:, None]) * WIDTH, keys[None, :], THRESHOLD)
             d_weights = tl.where(kept, d_weights * KEEP_SCALE, 0.0)
         d_scores = tl.exp2(scores - log_total[:, None]) * (d_weights - own_overlap[:, None])
         d_query = tl.dot(d_scores.to(key.dtype), key, d_query)
@@ -192,7 +195,7 @@ def long_attention_backward(
             lower, upper = _diagonal_sums(d_scores, BLOCK)
             _store_in_line(d_bias, diagonal, carried + lower, WIDTH)
             carried, diagonal = upper, diagonal + BLOCK
-    store_head(d_first + at_queries, slots, d_query * (SCALE * query_scale), QUERY_STRIDE, WIDTH, SIZE)
+    store_head(d_first + at_queries, positions, d_query * (SCALE * query_scale), QUERY_STRIDE, WIDTH, SIZE)
     tl.store(sums, tl.sum(d_query, 0) * SCALE)
     if BIASED:
         _store_in_line(d_bias, diagonal, carried, WIDTH)

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from tfmp.kernels.fp8.casts import Fp8Outputs, scale_for, scale_inputs, shaped_for
 from tfmp.kernels.interface import Tensor
-from tfmp.kernels.triton.fp8_scales import Fp8Outputs, scale_for, scale_inputs, shaped_for
 from tfmp.kernels.triton.launch import Launch, Shaped
 
 TILING = {"CHUNK": 8192, "num_warps": 16}
@@ -12,14 +12,14 @@ TILING = {"CHUNK": 8192, "num_warps": 16}
 
 @triton.jit
 def loss_and_gradient(
-    logits: tl.tensor, labels: tl.tensor, token_weights: tl.tensor, ranges: tl.tensor, slot: tl.tensor,
+    logits: tl.tensor, labels: tl.tensor, token_weights: tl.tensor, amax: tl.tensor, entry: tl.tensor,
     losses: tl.tensor, d_logits: tl.tensor,
     VOCABULARY: tl.constexpr, PADDED: tl.constexpr, CHUNK: tl.constexpr, SMOOTHING: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token a program. Its second pass over the logits is served by the cache."""
     token = tl.program_id(0).to(tl.int64)
     row, label, weight = logits + token * PADDED, tl.load(labels + token), tl.load(token_weights + token)
-    scaled_weight = weight * scale_for(d_logits, ranges, slot)
+    scaled_weight = weight * scale_for(d_logits, amax, entry)
     largest, total, logit_sum = -1e30, 0.0, 0.0
     for start in range(0, VOCABULARY, CHUNK):
         ids = start + tl.arange(0, CHUNK)

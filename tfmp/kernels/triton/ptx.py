@@ -11,8 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tfmp.files import cache_root, digest_of, write_atomically
-from tfmp.kernels.ptx_call import ptx_call_config
-from tfmp.kernels.target import Target
+from tfmp.kernels.target import Target, ptx_call_config
 from tfmp.kernels.triton.launch import Launch, Shaped
 
 _POINTERS = {

@@ -4,7 +4,7 @@ from keras import ops
 
 from tfmp.config import ModelConfig
 from tfmp.kernels.interface import Tensor
-from tfmp.kernels.reference.recurrence import lstm, lstm_step
+from tfmp.kernels.recurrence import lstm, lstm_step
 from tfmp.kernels.tensors import shape_of
 from tfmp.layers.attention import CrossAttention
 from tfmp.layers.context import DecodeSizes, DecodeState, Rows, Step

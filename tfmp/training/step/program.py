@@ -16,12 +16,13 @@ from tfmp.data.stream import Batch, BatchShape, RowStream
 from tfmp.data.tokenizer import Vocabulary
 from tfmp.engines.base import WORKING_COPIES, CompilerOptions, Engine, Group, State, Tensor
 from tfmp.engines.buckets import Buckets
-from tfmp.kernels.interface import OUTPUT_LAYER, Kernels, Ranges
+from tfmp.kernels.fp8 import OUTPUT_LAYER, AmaxHistory
+from tfmp.kernels.fp8.history import initial_history, next_history
+from tfmp.kernels.interface import Kernels
 from tfmp.layers.weights import initial_weights
 from tfmp.models.model import build_model
 from tfmp.training.kernel_choice import KernelChoice
 from tfmp.training.optimizers import complete_state, update
-from tfmp.training.step.fp8_ranges import initial_ranges, next_ranges
 from tfmp.training.step.freezing import frozen_weights
 from tfmp.training.step.known_sums import TrialSum
 from tfmp.training.step.loss_scale import choose_scaler
@@ -69,7 +70,7 @@ class TrainingProgram:
         stored = stored or {"weights": initial_weights(self.model.weight_specs(), self.config.seed)}
         state = complete_state(stored, self.model.weight_specs(), self.config.optimizer, self.scaler, self.frozen)
         if self._fp8_layers:
-            state["fp8"] = initial_ranges(len(self._fp8_layers), stored.get("fp8"))
+            state["fp8"] = initial_history(len(self._fp8_layers), stored.get("fp8"))
         elif self.model.compute_dtype != "float32":
             state[WORKING_COPIES] = initial_copies(state["weights"], self.model.compute_dtype)
         return state
@@ -93,7 +94,7 @@ class TrainingProgram:
         token_weight = scalars[_TOKEN_WEIGHT] * self.scaler.scale(state["scalars"])
         kernels = self.kernels
         if self._fp8_layers:
-            kernels = kernels.in_fp8(Ranges(weights[_RANGES], self._fp8_layers, self.model.norm_neighbours()))
+            kernels = kernels.in_fp8(AmaxHistory(weights[_RANGES], self._fp8_layers, self.model.norm_neighbours()))
         with self.model.using(with_values_of(state.get(WORKING_COPIES, {}), state["weights"] | weights)):
             train = self.config.train
             return self.model.loss_of(
@@ -103,7 +104,7 @@ class TrainingProgram:
     def update(self, state: State, gradients: Group, loss: Tensor, scalars: Tensor) -> tuple[State, Tensor]:
         gradients, fp8 = dict(gradients), {}
         if self._fp8_layers:
-            fp8["fp8"] = next_ranges(state["fp8"], gradients.pop(_RANGES))
+            fp8["fp8"] = next_history(state["fp8"], gradients.pop(_RANGES))
             # The first step ran on guessed ranges, so it only measures them.
             loss = ops.where(state["fp8"]["measured"] > 0, loss, np.nan)
         specs, optimizer, dtype = self.model.weight_specs(), self.config.optimizer, self.model.compute_dtype

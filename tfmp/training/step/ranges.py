@@ -9,7 +9,7 @@ from tfmp.config import Config
 from tfmp.engines.base import Engine, Tensor
 from tfmp.engines.facts import ValueRanges
 from tfmp.engines.value_ranges import measure_ranges
-from tfmp.kernels.reference.kernels import ReferenceKernels
+from tfmp.kernels.reference import ReferenceKernels
 from tfmp.models import TranslationModel
 
 

@@ -1,7 +1,4 @@
-"""Layers with fp8 matmuls: e4m3 for inputs and weights, e5m2 for gradients, a scale for each tensor.
-
-A scale comes from the range that its tensor had in earlier steps. `fp8_measuring` says how a step measures those.
-"""
+"""The fused kernels, with their dense layers multiplying in fp8."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -10,68 +7,65 @@ from typing import Any
 from keras import ops
 
 from tfmp.kernels.bridges import bridge
-from tfmp.kernels.fp8_measuring import measurements_of, with_room_for_measurements
+from tfmp.kernels.fp8 import GRADIENT, INPUT, OUTPUT_LAYER, WEIGHT, AmaxHistory, Neighbours
+from tfmp.kernels.fp8.casts import Fp8Outputs, Handover, Quantized, Relu, dtype_of, quantize, transpose
+from tfmp.kernels.fp8.history import measurements_of, padded_for_measurements
 from tfmp.kernels.fused import FusedKernels
-from tfmp.kernels.handover import Handover
 from tfmp.kernels.interface import (
-    GRADIENT,
-    INPUT,
-    OUTPUT_LAYER,
     RELU,
-    WEIGHT,
     Activation,
     DenseWeights,
     Dropout,
-    Neighbours,
     NormWeights,
     OutputWeights,
     Projections,
-    Ranges,
     Tensor,
 )
 from tfmp.kernels.tensors import bias_or_zeros, flatten_rows, to_float32
 from tfmp.kernels.triton import loss
-from tfmp.kernels.triton.fp8_scales import Fp8Outputs, dtype_of
 from tfmp.kernels.triton.launch import Launcher, noise_of
-from tfmp.kernels.triton.quantizing import Quantized, Relu, quantize, transpose
 
 
 class Fp8Kernels(FusedKernels):
-    ranges: Ranges
+    amax_history: AmaxHistory
 
-    def __init__(self, launch: Launcher, operations: Collection[str], ranges: Ranges) -> None:
+    def __init__(self, launch: Launcher, operations: Collection[str], history: AmaxHistory) -> None:
         super().__init__(launch, operations)
-        self.ranges, self._values = ranges, with_room_for_measurements(ranges.values)
-        neighbours = ranges.neighbours.values() if "norm" in operations else ()
+        self.amax_history, self._values = history, padded_for_measurements(history.values)
+        neighbours = history.neighbours.values() if "norm" in operations else ()
         self._after_norms, self._before_norms = {n.after for n in neighbours}, {n.before for n in neighbours}
 
     def dense(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
+        """`x` is bfloat16 [..., inputs] of a static shape, and the weights are float32. The history names the layer.
+
+        The inputs, the outputs and the product of x's other sizes must each be a multiple of 16.
+        """
         bias = layer.bias if biased else None
         return self._dense(x, replace(layer, bias=bias), layer.name in self._before_norms, bias is not None)
 
     def _project(self, inputs: Projections) -> tuple[list[Tensor], Handover]:
         projections = [self._dense(x, layer, is_gradient_fp8=True, trains_bias=False) for x, layer in inputs]
-        return projections, Handover(self._values, self._slots(*(layer.name for _, layer in inputs)))
+        return projections, Handover(self._values, self._entries(*(layer.name for _, layer in inputs)))
 
     def _handover_at(self, norm: NormWeights) -> Handover:
-        before, after = self.ranges.neighbours.get(norm.name, Neighbours(None, None))
-        return Handover(self._values, self._slots(before), self._slots(after))
+        before, after = self.amax_history.neighbours.get(norm.name, Neighbours(None, None))
+        return Handover(self._values, self._entries(before), self._entries(after))
 
-    def _slots(self, *layers: str | None) -> tuple[int, ...]:
-        return tuple(self.ranges.slot(layer) for layer in layers if layer is not None)
+    def _entries(self, *layers: str | None) -> tuple[int, ...]:
+        return tuple(self.amax_history.entry(layer) for layer in layers if layer is not None)
 
     def _dense(self, x: Tensor, layer: DenseWeights, is_gradient_fp8: bool, trains_bias: bool) -> Tensor:
-        slot, dtype, rows = self.ranges.slot(layer.name), x.dtype.name, tuple(x.shape[:-1])
+        entry, dtype, rows = self.amax_history.entry(layer.name), x.dtype.name, tuple(x.shape[:-1])
 
-        def forward(x: Tensor, kernel: Tensor, bias: Tensor | None, ranges: Tensor) -> Any:
-            narrow = self._both_layouts(x, INPUT, ranges, slot, layer.name in self._after_norms)
-            product, saved = self._multiply(narrow, kernel, ranges, slot, dtype)
-            return (_in_rows(_plus(product, bias), rows),), (saved, ranges)
+        def forward(x: Tensor, kernel: Tensor, bias: Tensor | None, amax: Tensor) -> Any:
+            narrow = self._both_layouts(x, INPUT, amax, entry, layer.name in self._after_norms)
+            product, saved = self._multiply(narrow, kernel, amax, entry, dtype)
+            return (_in_rows(_plus(product, bias), rows),), (saved, amax)
 
         def backward(kept: Any, upstream: Tensor) -> Any:
-            saved, ranges = kept
-            gradient = self._both_layouts(upstream, GRADIENT, ranges, slot, is_gradient_fp8, trains_bias)
-            d_x, d_kernel, measured = _pull_back(saved, gradient, ranges, slot, dtype)
+            saved, amax = kept
+            gradient = self._both_layouts(upstream, GRADIENT, amax, entry, is_gradient_fp8, trains_bias)
+            d_x, d_kernel, measured = _pull_back(saved, gradient, amax, entry, dtype)
             d_bias = ops.sum(gradient.partial_sums, axis=0) if trains_bias else None
             return _in_rows(d_x, rows), d_kernel, d_bias, measured
 
@@ -84,21 +78,21 @@ class Fp8Kernels(FusedKernels):
         if "activation" not in self._operations or activation != RELU:
             return super().feed_forward(x, inner, outer, activation, dropout)
         (noise, row_keys), dtype, rows = noise_of(dropout, x.shape[0]), x.dtype.name, tuple(x.shape[:-1])
-        first, second = self._slots(inner.name, outer.name)
+        first, second = self._entries(inner.name, outer.name)
 
-        def forward(x: Tensor, widening: Tensor, bias: Tensor, narrowing: Tensor, ranges: Tensor, keys: Tensor) -> Any:
-            narrow = self._both_layouts(x, INPUT, ranges, first, inner.name in self._after_norms)
-            wide, inner_saved = self._multiply(narrow, widening, ranges, first, dtype)
-            active = self._quantize(wide, INPUT, ranges, second, relu=Relu(noise, keys, bias=bias))
-            output, outer_saved = self._multiply(active, narrowing, ranges, second, dtype)
-            return (_in_rows(output, rows),), (inner_saved, outer_saved, active.is_active, ranges, keys)
+        def forward(x: Tensor, widening: Tensor, bias: Tensor, narrowing: Tensor, amax: Tensor, keys: Tensor) -> Any:
+            narrow = self._both_layouts(x, INPUT, amax, first, inner.name in self._after_norms)
+            wide, inner_saved = self._multiply(narrow, widening, amax, first, dtype)
+            active = self._quantize(wide, INPUT, amax, second, relu=Relu(noise, keys, bias=bias))
+            output, outer_saved = self._multiply(active, narrowing, amax, second, dtype)
+            return (_in_rows(output, rows),), (inner_saved, outer_saved, active.is_active, amax, keys)
 
         def backward(kept: Any, upstream: Tensor) -> Any:
-            inner_saved, outer_saved, bits, ranges, keys = kept
-            gradient = self._both_layouts(upstream, GRADIENT, ranges, second, outer.name in self._before_norms)
-            d_active, d_outer, outer_measured = _pull_back(outer_saved, gradient, ranges, second, dtype)
-            d_wide = self._quantize(d_active, GRADIENT, ranges, first, True, Relu(noise, keys, was_active=bits))
-            d_x, d_inner, inner_measured = _pull_back(inner_saved, d_wide, ranges, first, dtype)
+            inner_saved, outer_saved, bits, amax, keys = kept
+            gradient = self._both_layouts(upstream, GRADIENT, amax, second, outer.name in self._before_norms)
+            d_active, d_outer, outer_measured = _pull_back(outer_saved, gradient, amax, second, dtype)
+            d_wide = self._quantize(d_active, GRADIENT, amax, first, True, Relu(noise, keys, was_active=bits))
+            d_x, d_inner, inner_measured = _pull_back(inner_saved, d_wide, amax, first, dtype)
             d_bias = ops.sum(d_wide.partial_sums, axis=0)
             return _in_rows(d_x, rows), d_inner, d_bias, d_outer, inner_measured + outer_measured, None
 
@@ -109,47 +103,47 @@ class Fp8Kernels(FusedKernels):
     def loss(
         self, hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, smoothing: float
     ) -> Tensor:
-        if OUTPUT_LAYER not in self.ranges.layers:
+        if OUTPUT_LAYER not in self.amax_history.layers:
             return super().loss(hidden, output, labels, token_weights, smoothing)
-        slot, dtype, is_biased = self.ranges.slot(OUTPUT_LAYER), hidden.dtype.name, output.bias is not None
+        entry, dtype, is_biased = self.amax_history.entry(OUTPUT_LAYER), hidden.dtype.name, output.bias is not None
         vocab_size = output.vocab_size
 
-        def forward(hidden: Tensor, table: Tensor, bias: Tensor | None, ranges: Tensor, *targets: Tensor) -> Any:
-            x, weight = self._quantize(hidden, INPUT, ranges, slot), self._quantize(table, WEIGHT, ranges, slot)
+        def forward(hidden: Tensor, table: Tensor, bias: Tensor | None, amax: Tensor, *targets: Tensor) -> Any:
+            x, weight = self._quantize(hidden, INPUT, amax, entry), self._quantize(table, WEIGHT, amax, entry)
             logits = _plus(_matmul(x.plain, weight.plain, x.unscale, dtype), bias)
-            fp8 = Fp8Outputs(ranges, GRADIENT, (slot,))
+            fp8 = Fp8Outputs(amax, GRADIENT, (entry,))
             launch = loss.forward_and_backward(logits, targets[0], targets[1], vocab_size, smoothing, fp8)
             losses, d_logits = self._launch(launch)
-            return (ops.sum(losses),), (x._replace(plain=None), weight._replace(plain=None), d_logits, ranges)
+            return (ops.sum(losses),), (x._replace(plain=None), weight._replace(plain=None), d_logits, amax)
 
         def backward(saved: Any, upstream: Tensor) -> Any:
-            x, weight, d_logits, ranges = saved
-            gradient = self._both_layouts(d_logits, GRADIENT, ranges, slot, True, is_biased)
+            x, weight, d_logits, amax = saved
+            gradient = self._both_layouts(d_logits, GRADIENT, amax, entry, True, is_biased)
             # Exact, or the label's one large term would swallow the other tokens' many small ones.
             d_hidden = _matmul(gradient.plain, weight.transposed, weight.unscale * upstream, dtype, exact=True)
             d_table = _matmul(gradient.transposed, x.transposed, gradient.unscale * upstream, "float32", exact=True)
             d_bias = ops.sum(gradient.partial_sums, axis=0) * upstream if is_biased else None
-            return d_hidden, d_table, d_bias, measurements_of((x, weight, gradient), ranges, slot), None, None
+            return d_hidden, d_table, d_bias, _measured((x, weight, gradient), amax, entry), None, None
 
         targets = ops.reshape(labels, (-1,)), ops.reshape(token_weights, (-1,))
         summed = bridge.with_gradient(forward, backward)
         return summed(flatten_rows(hidden), output.table, output.bias, self._values, *targets)[0]
 
     def _both_layouts(
-        self, x: Tensor, role: int, ranges: Tensor, slot: int, is_handed_over: bool, sums: bool = False
+        self, x: Tensor, role: int, amax: Tensor, entry: int, is_handed_over: bool, sums: bool = False
     ) -> Quantized:
         if not is_handed_over:
-            return self._quantize(flatten_rows(x), role, ranges, slot, sums)
+            return self._quantize(flatten_rows(x), role, amax, entry, sums)
         plain = flatten_rows(ops.cast(x, dtype_of(role)))  # the cast comes first, right after the one that it undoes
-        return Quantized(plain, *self._launch(transpose(plain, role, ranges, slot, sums)))
+        return Quantized(plain, *self._launch(transpose(plain, role, amax, entry, sums)))
 
     def _quantize(
-        self, x: Tensor, role: int, ranges: Tensor, slot: int, sums: bool = False, relu: Relu | None = None
+        self, x: Tensor, role: int, amax: Tensor, entry: int, sums: bool = False, relu: Relu | None = None
     ) -> Quantized:
-        return Quantized(*self._launch(quantize(x, role, ranges, slot, sums, relu)))
+        return Quantized(*self._launch(quantize(x, role, amax, entry, sums, relu)))
 
-    def _multiply(self, x: Quantized, kernel: Tensor, ranges: Tensor, slot: int, dtype: str) -> tuple[Tensor, Any]:
-        weight = self._quantize(kernel, WEIGHT, ranges, slot)
+    def _multiply(self, x: Quantized, kernel: Tensor, amax: Tensor, entry: int, dtype: str) -> tuple[Tensor, Any]:
+        weight = self._quantize(kernel, WEIGHT, amax, entry)
         product = _matmul(x.plain, weight.transposed, x.unscale, dtype)
         return product, (x._replace(plain=None), weight._replace(transposed=None))
 
@@ -167,8 +161,12 @@ def _matmul(left: Tensor, right: Tensor, unscale: Tensor, dtype: str, exact: boo
     return bridge.dot(left, right, 1, dtype, exact) * ops.cast(unscale, dtype)
 
 
-def _pull_back(saved: Any, upstream: Quantized, ranges: Tensor, slot: int, dtype: str) -> tuple[Tensor, Tensor, Tensor]:
+def _pull_back(saved: Any, upstream: Quantized, amax: Tensor, entry: int, dtype: str) -> tuple[Tensor, Tensor, Tensor]:
     x, weight = saved
     d_x = _matmul(upstream.plain, weight.plain, weight.unscale, dtype)
     d_kernel = _matmul(x.transposed, upstream.transposed, upstream.unscale, dtype, exact=True)
-    return d_x, to_float32(d_kernel), measurements_of((x, weight, upstream), ranges, slot)
+    return d_x, to_float32(d_kernel), _measured((x, weight, upstream), amax, entry)
+
+
+def _measured(tensors: tuple[Quantized, ...], amax: Tensor, entry: int) -> Tensor:
+    return measurements_of([each.partial_largest for each in tensors], amax, entry)

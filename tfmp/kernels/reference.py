@@ -1,0 +1,296 @@
+"""The reference kernels, in `keras.ops` with their gradients by hand. They run on every engine, device and shape."""
+
+from dataclasses import replace
+from typing import Any
+
+from keras import ops
+
+from tfmp.kernels.bridges import bridge
+from tfmp.kernels.interface import (
+    Activation,
+    AttentionMask,
+    AttentionOptions,
+    DenseWeights,
+    Dropout,
+    Kernels,
+    NormWeights,
+    OutputWeights,
+    Projections,
+    Tensor,
+)
+from tfmp.kernels.tensors import (
+    MASKED,
+    add_bias,
+    drop,
+    flatten_rows,
+    project,
+    scaled_where,
+    shape_of,
+    sum_over_rows,
+    to_float32,
+)
+
+
+class ReferenceKernels(Kernels):
+    """Attention needs positions first, so every kernel swaps rows and positions on the way in and out.
+
+    The compiler cancels each swap against its neighbour's, and none is left to run.
+    """
+
+    leans_on_xla_fusion = True
+
+    def dense(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
+        product = project(x, layer.kernel)
+        return add_bias(product, layer.bias) if biased else product
+
+    def feed_forward(
+        self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, dropout: Dropout | None
+    ) -> Tensor:
+        wide = add_bias(project(swap_rows_and_positions(x), inner.kernel), inner.bias)
+        return swap_rows_and_positions(project(activate(wide, activation, _positions_first(dropout)), outer.kernel))
+
+    def attention(
+        self,
+        inputs: Projections,
+        last: DenseWeights,
+        options: AttentionOptions,
+        mask: AttentionMask,
+        dropout: Dropout | None,
+    ) -> Tensor:
+        size = last.kernel.shape[0]
+        projected: list[Tensor] = []
+        for x, layer in inputs:
+            x, parts = swap_rows_and_positions(x), layer.kernel.shape[1] // size
+            # Without the barrier, Adam would join the parts' gradients three times.
+            (whole,) = bridge.optimization_barrier(ops.cast(layer.kernel, x.dtype))
+            biases = [None] * parts if layer.bias is None else ops.split(layer.bias, parts)
+            for kernel, bias in zip(ops.split(whole, parts, 1), biases, strict=True):
+                if not projected and options.scale != 1:
+                    kernel, bias = (None if w is None else to_float32(w) * options.scale for w in (kernel, bias))
+                is_key = len(projected) == 1  # its bias moves all of a query's scores alike, so changes nothing
+                # XLA would join matmuls of one input, and then copy to part their results.
+                product = project(*bridge.optimization_barrier(x, ops.cast(kernel, x.dtype)))
+                projected.append(product if is_key else add_bias(product, bias))
+        query, key, value = projected
+        context = attend(query, key, value, options.heads, visible_pairs(mask), dropout, options.position_bias)
+        return swap_rows_and_positions(project(context, last.kernel))
+
+    def first_norm(self, x: Tensor, norm: NormWeights) -> tuple[Tensor, Tensor]:
+        x = swap_rows_and_positions(x)
+        return swap_rows_and_positions(x), swap_rows_and_positions(normalize(x, norm))
+
+    def add_norm(
+        self, residual: Tensor, branch: Tensor, bias: Tensor | None, dropout: Dropout | None, norm: NormWeights
+    ) -> tuple[Tensor, Tensor]:
+        residual, branch = map(swap_rows_and_positions, (residual, branch))
+        total = residual + drop(add_bias(branch, bias), _positions_first(dropout))
+        return swap_rows_and_positions(total), swap_rows_and_positions(normalize(total, norm))
+
+    def loss(
+        self, hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, smoothing: float
+    ) -> Tensor:
+        labels, token_weights = ops.transpose(labels), ops.transpose(token_weights)
+        return smoothed_loss(swap_rows_and_positions(hidden), output, labels, token_weights, smoothing)
+
+
+def _positions_first(dropout: Dropout | None) -> Dropout | None:
+    return dropout and replace(dropout, row_axis=1)
+
+
+def visible_pairs(mask: AttentionMask) -> Tensor:
+    visible = ops.equal(mask.query_segments[:, None, :, None], mask.key_segments[:, None, None, :])
+    if not mask.causal:
+        return visible
+    positions = ops.arange(shape_of(mask.key_segments)[1], dtype="int32")
+    return ops.logical_and(visible, positions[:, None] >= positions[None, :])
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    heads: int,
+    mask: Tensor,
+    dropout: Dropout | None = None,
+    position_bias: Tensor | None = None,
+) -> Tensor:
+    """Inputs are [positions, rows, hidden], and the mask broadcasts to [rows, heads, queries, keys].
+
+    With positions first, rows and heads merge into one batch dimension, so the matmuls need no transposed
+    copies. The query must already be scaled, which keeps fp16 scores in range.
+    """
+    dtype, (queries, rows, hidden), keys = query.dtype, shape_of(query), shape_of(key)[0]
+    by_row, merged = (rows, heads, queries, keys), (rows * heads, queries, keys)
+
+    def overlaps(left: Tensor, right: Tensor) -> Tensor:
+        return to_float32(ops.reshape(ops.einsum("qnd,knd->nqk", left, right), by_row))
+
+    # The mask is an argument because, when recomputing, JAX traces this again after a closure's would be gone.
+    @ops.custom_gradient
+    def attended(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *biases: Tensor) -> Any:
+        # Kept in 16 bits and out of XLA's sight, which then makes the softmax one kernel.
+        softmax = ops.softmax(ops.where(mask, sum(biases, overlaps(query, key)), MASKED))
+        (probabilities,) = bridge.optimization_barrier(ops.cast(softmax, dtype))
+        weights = drop(probabilities, dropout)
+        context = ops.einsum("nqk,knd->qnd", ops.reshape(weights, merged), value)
+
+        def gradient(upstream: Tensor) -> tuple[Tensor | None, ...]:
+            common = ops.transpose(ops.sum(to_float32(upstream) * to_float32(context), axis=-1))
+            d_scores = to_float32(weights) * overlaps(upstream, value)
+            d_scores -= to_float32(probabilities) * ops.reshape(common, (rows, heads, queries, 1))
+            d_biases = [ops.sum(d_scores, axis=0) for _ in biases]
+            d_scores = ops.reshape(ops.cast(d_scores, dtype), merged)
+            return (
+                ops.einsum("nqk,knd->qnd", d_scores, key),
+                ops.einsum("nqk,qnd->knd", d_scores, query),
+                ops.einsum("nqk,qnd->knd", ops.reshape(weights, merged), upstream),
+                None,
+                *d_biases,
+            )
+
+        return context, gradient
+
+    split = (ops.reshape(x, (shape_of(x)[0], rows * heads, hidden // heads)) for x in (query, key, value))
+    biases = [] if position_bias is None else [_for_each_pair(position_bias, queries)]
+    return ops.reshape(attended(*split, mask, *biases), (queries, rows, hidden))
+
+
+def _for_each_pair(line: Tensor, width: Any) -> Tensor:
+    """[heads, queries, keys]. Repeating the line of all offsets, and cutting it one shorter, shifts each row."""
+    heads = line.shape[0]
+    repeated = ops.reshape(ops.broadcast_to(line[:, None, :], (heads, width, 2 * width)), (heads, -1))
+    shifted = ops.reshape(repeated[:, : width * (2 * width - 1)], (heads, width, 2 * width - 1))
+    return shifted[:, :, width - 1 :]
+
+
+def swap_rows_and_positions(x: Tensor) -> Tensor:
+    return ops.transpose(x, (1, 0, 2))
+
+
+def normalize(x: Tensor, norm: NormWeights) -> Tensor:
+    if norm.beta is None:
+        return rms_norm(x, norm.gamma, norm.epsilon)
+    return layer_norm(x, norm.gamma, norm.beta, norm.epsilon)
+
+
+def rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+    dtype = x.dtype
+
+    @ops.custom_gradient
+    def normalised(x: Tensor, gamma: Tensor) -> Any:
+        wide = to_float32(x)
+        inverse_size = ops.rsqrt(_row_mean(wide * wide) + epsilon)
+        unit = wide * inverse_size
+
+        def gradient(upstream: Tensor) -> tuple[Tensor, Tensor]:
+            d_unit = to_float32(upstream) * gamma
+            d_x = (d_unit - unit * _row_mean(d_unit * unit)) * inverse_size
+            return ops.cast(d_x, dtype), sum_over_rows(to_float32(upstream) * unit)
+
+        return ops.cast(unit * gamma, dtype), gradient
+
+    return normalised(x, ops.convert_to_tensor(gamma))
+
+
+def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> Tensor:
+    dtype = x.dtype
+
+    @ops.custom_gradient
+    def normalised(x: Tensor, gamma: Tensor, beta: Tensor) -> Any:
+        wide = to_float32(x)
+        mean = _row_mean(wide)
+        # Both moments come from one pass over x.
+        inverse_deviation = ops.rsqrt(ops.relu(_row_mean(wide * wide) - mean * mean) + epsilon)
+        unit = (wide - mean) * inverse_deviation
+
+        def gradient(upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            d_unit = to_float32(upstream) * gamma
+            d_x = (d_unit - _row_mean(d_unit) - unit * _row_mean(d_unit * unit)) * inverse_deviation
+            return ops.cast(d_x, dtype), sum_over_rows(to_float32(upstream) * unit), sum_over_rows(upstream)
+
+        return ops.cast(unit * gamma + beta, dtype), gradient
+
+    return normalised(x, ops.convert_to_tensor(gamma), ops.convert_to_tensor(beta))
+
+
+def _row_mean(x: Tensor) -> Tensor:
+    return ops.mean(x, axis=-1, keepdims=True)
+
+
+_FUNCTIONS = {
+    "relu": ops.relu,
+    "gelu": lambda x: ops.gelu(x, approximate=False),
+    "gelu_tanh": lambda x: ops.gelu(x, approximate=True),
+    "swish": lambda x: x * ops.sigmoid(x),
+}
+
+
+def activate(x: Tensor, activation: Activation, dropout: Dropout | None) -> Tensor:
+    function = _FUNCTIONS[activation.function]
+    if activation.is_gated:
+        gate, linear = ops.split(to_float32(x), 2, axis=-1)
+        return drop(ops.cast(function(gate) * linear, x.dtype), dropout)
+    if activation.function != "relu":
+        return drop(ops.cast(function(to_float32(x)), x.dtype), dropout)
+
+    @ops.custom_gradient
+    def rectified(x: Tensor) -> Any:
+        output = drop(ops.relu(x), dropout)
+        scale = dropout.scale if dropout else 1.0
+        # The output's zeros are both masks, so neither the input nor the hash is needed again.
+        return output, lambda upstream: scaled_where(output > 0, upstream, scale)
+
+    return rectified(x)
+
+
+def logits_of(hidden: Tensor, output: OutputWeights) -> Tensor:
+    """[tokens, padded vocabulary], in the dtype of `hidden`."""
+    logits = ops.einsum("nd,vd->nv", flatten_rows(hidden), ops.cast(output.table, hidden.dtype))
+    return add_bias(logits, output.bias)
+
+
+def log_probabilities(hidden: Tensor, output: OutputWeights) -> Tensor:
+    return ops.log_softmax(without_padding(to_float32(logits_of(hidden, output)), output, MASKED), axis=-1)
+
+
+def smoothed_loss(
+    hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, smoothing: float
+) -> Tensor:
+    """The weighted sum of the tokens' losses."""
+    labels, token_weights = ops.reshape(labels, (-1, 1)), ops.reshape(token_weights, (-1, 1))
+    spread = smoothing / output.vocab_size
+    logit_sums = ops.stop_gradient(_logit_sums(hidden, output))  # their gradient is part of the one below
+
+    @ops.custom_gradient
+    def summed(logits: Tensor) -> Any:
+        real = without_padding(to_float32(logits), output, MASKED)
+        largest = ops.max(real, axis=-1, keepdims=True)
+        log_total = largest + ops.log(ops.sum(ops.exp(real - largest), axis=-1, keepdims=True))
+        of_labels = to_float32(ops.take_along_axis(logits, labels, axis=1))
+        losses = log_total - (1 - smoothing) * of_labels - spread * logit_sums
+
+        def gradient(upstream: Tensor) -> Tensor:
+            wanted = ops.where(ops.equal(_ids(output), labels), 1 - smoothing + spread, spread)
+            d_logits = ops.exp(real - log_total) - without_padding(wanted, output, 0.0)
+            return ops.cast(d_logits * (token_weights * upstream), logits.dtype)
+
+        return ops.sum(losses * token_weights), gradient
+
+    return summed(logits_of(hidden, output))
+
+
+def _logit_sums(hidden: Tensor, output: OutputWeights) -> Tensor:
+    """Each token's sum over the real vocabulary, from the table's sum, which saves a pass over the logits."""
+    table_sum = ops.sum(output.table[: output.vocab_size], axis=0)
+    sums = ops.sum(to_float32(flatten_rows(hidden)) * table_sum, axis=-1, keepdims=True)
+    return sums if output.bias is None else sums + ops.sum(output.bias[: output.vocab_size])
+
+
+def without_padding(x: Tensor, output: OutputWeights, filler: float) -> Tensor:
+    if output.vocab_size == output.table.shape[0]:
+        return x
+    return ops.where(_ids(output) < output.vocab_size, x, filler)
+
+
+def _ids(output: OutputWeights) -> Tensor:
+    return ops.arange(output.table.shape[0], dtype="int32")[None, :]
