@@ -22,6 +22,7 @@ from tfmp.processes.side_by_side import SideBySide
 from tfmp.training.agreement import require_same_settings, require_same_start
 from tfmp.training.changes import refuse_changes_to_finished
 from tfmp.training.plan import plan_run
+from tfmp.training.trackers import Trackers, require_trackers
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ def train_alone(config: Config, options: TrainOptions) -> TrainResult:
 
 
 def _train(config: Config, options: TrainOptions, process_group: ProcessGroup) -> TrainResult:
+    report_to = config.train.report_to if process_group.is_chief else ()
+    require_trackers(report_to)
     directory, gpu_query = _run_directory(config), nvml.query_gpus()
     runtime, mixed_reason = choosing.choose_runtime(config, options.mixed_precision, gpu_query, process_group.size)
     config = config.model_copy(update={"precision": runtime.precision})
@@ -89,6 +92,7 @@ def _train(config: Config, options: TrainOptions, process_group: ProcessGroup) -
         if (reason := plan.reason_to_stop()) and not plan.manifest.progress.is_evaluation_due:
             refuse_changes_to_finished(directory, config, reason)
             log.info(f"Nothing to do: {directory.path} is at step {step:,}, with {reason}.")
+            Trackers(directory, report_to).close()  # sends what a tracker lacks
         else:
             log.info(f"Data:      {plan.describe_data()}")
             log.info(f"Tokenizer: {plan.tokenizers.describe()}")

@@ -23,7 +23,8 @@ from tfmp.files import PARTIAL_SUFFIX, file_lock, remove_directory, reporting_wr
 from tfmp.logs import log
 
 WEIGHT_GROUPS = ("weights", "ema")
-_OWN_NAMES = {"run.json", "config.yml", "metrics.jsonl", "autotune.json", "checkpoints", ".lock", *FILE_NAMES.values()}
+_OWN_NAMES = {"run.json", "config.yml", "metrics.jsonl", "autotune.json", "checkpoints", "trackers", ".lock"}
+_OWN_NAMES |= set(FILE_NAMES.values())
 
 
 def run_that_owns(file: Path) -> Path | None:

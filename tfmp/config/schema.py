@@ -25,6 +25,10 @@ def _allow_single(value: Any) -> Any:
     return [value] if isinstance(value, dict) else value
 
 
+def _allow_one_name(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def _allow_position(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.removeprefix("-").isdecimal() else value
 
@@ -322,6 +326,9 @@ class TrainConfig(Section):
         "predictions to the loss; 0 is off.",
     )
     log_every: Count = _key(100, "Steps between log lines.")
+    report_to: Annotated[tuple[Literal["mlflow", "wandb"], ...], BeforeValidator(_allow_one_name)] = _key(
+        (), "The trackers that get the config and the metrics live, besides the run's own files."
+    )
     eval_every: Count = _key(5000, "Steps between evaluations, with `--with_eval`.")
     eval_metric: Literal["loss", "bleu", "chrf"] = _key(
         "bleu", "What picks the best checkpoint. With `loss`, evaluation does not translate."

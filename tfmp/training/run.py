@@ -61,12 +61,13 @@ def train(
         fp32_seconds = preflight.baseline["step_seconds"] if preflight.baseline else None
         baselines = Baselines(shape.total_tokens, step.flops, peak, fp32_seconds, all_reduce_seconds)
         session = Session(plan, step, shape, baselines, monitor, process_group)
-        _record_start(session, step, preflight)
-        process_group.wait_for_all()
-        try:
-            run_loop(session, stop, profile_steps if process_group.is_chief else None)
-        finally:
-            session.writer.wait()
+        with closing(session.reporter):
+            _record_start(session, step, preflight)
+            process_group.wait_for_all()
+            try:
+                run_loop(session, stop, profile_steps if process_group.is_chief else None)
+            finally:
+                session.writer.wait()
         if process_group.is_chief:
             _finish(session, plan, engine)
     return session

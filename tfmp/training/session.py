@@ -53,8 +53,8 @@ class Session:
         self._engine = training_step.engine
         self.reporter: Reporter | SilentReporter = SilentReporter()
         if process_group.is_chief:
-            device = self._engine.runtime.device
-            self.reporter = Reporter(plan.run, self.progress, device, self.config.train.reduce_in_16_bits)
+            device, train = self._engine.runtime.device, self.config.train
+            self.reporter = Reporter(plan.run, self.progress, device, train.reduce_in_16_bits, train.report_to)
         self._plan, self._training_step, self._shape = plan, training_step, shape
         self._baselines, self._monitor = baselines, monitor
         self._window = Window()

@@ -1,7 +1,7 @@
-"""Sends each event to the log, `metrics.jsonl` and TensorBoard."""
+"""Sends each event to the log, `metrics.jsonl` and TensorBoard. The trackers follow `metrics.jsonl`."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfmp.checkpoints.manifest import Progress
@@ -12,30 +12,34 @@ from tfmp.hardware.monitor import GpuReading, describe_readings
 from tfmp.logs import format_duration, log
 from tfmp.training.metrics.advice import symptoms
 from tfmp.training.metrics.events import TrainEvent
+from tfmp.training.metrics.scalars import scalars_of
 from tfmp.training.metrics.tensorboard_events import EventFile
+from tfmp.training.trackers import Trackers
 
 _SHOW_INPUT_WAIT = 0.01
 
 
 class Reporter:
-    def __init__(self, run: RunDirectory, progress: Progress, device: str, sums_in_16_bits: bool) -> None:
+    def __init__(
+        self, run: RunDirectory, progress: Progress, device: str, sums_in_16_bits: bool, report_to: Sequence[str]
+    ) -> None:
         self._run = run
         self._device, self._sums_in_16_bits = device, sums_in_16_bits
         self._warned: set[str] = set()
         forget_after(run.metrics_file, progress.step, progress.is_evaluation_due)
         with reporting_write_errors(run.path):
             self._events = EventFile(run.path, progress.step + 1)
+        self._trackers = Trackers(run, report_to)
 
     def record(self, kind: str, step: int, fields: Mapping[str, Any]) -> None:
         append_event(self._run.metrics_file, {"event": kind, "step": step, "time": round(time.time(), 3), **fields})
-        if kind in ("train", "eval"):
-            scalars = {f"{kind}/{name}": value for name, value in fields.items()}
-            for gpu in fields.get("gpus") or ():
-                scalars |= {f"gpu{gpu['index']}/{name}": value for name, value in gpu.items() if name != "index"}
-            for set_name, results in fields.get("sets", {}).items():
-                scalars |= {f"eval_{set_name}/{name}": value for name, value in results.items()}
+        if scalars := scalars_of(kind, fields):
             with reporting_write_errors(self._run.path):
-                self._events.write_scalars(step, {k: v for k, v in scalars.items() if isinstance(v, int | float)})
+                self._events.write_scalars(step, scalars)
+
+    def close(self) -> None:
+        """Call it from `finally` or `closing`, where the trackers can see the exception that ends the run."""
+        self._trackers.close()
 
     def train(self, step: int, fields: TrainEvent) -> None:
         self.record("train", step, fields)
@@ -53,6 +57,9 @@ class SilentReporter:
         pass
 
     def train(self, step: int, fields: TrainEvent) -> None:
+        pass
+
+    def close(self) -> None:
         pass
 
 
