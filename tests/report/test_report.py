@@ -12,7 +12,7 @@ from tfmp.checkpoints.manifest import FORMAT
 from tfmp.report import facts
 from tfmp.report.charts import Chart, Series
 from tfmp.report.drawing import colour_of, draw
-from tfmp.report.history import History, field, fp32_tokens_per_s
+from tfmp.report.history import History, field, in_fp32
 
 pytestmark = pytest.mark.framework
 MARKUP = "\"'><img src=x.png><script>$\\frac{$ & ü"
@@ -96,8 +96,8 @@ def test_the_headline_gives_speeds_since_the_last_start_and_the_best_bleu_ever()
 
 
 def test_the_baseline_is_the_one_behind_the_logged_speed_up():
-    assert fp32_tokens_per_s(train(1)) == 2000
-    assert fp32_tokens_per_s(train(1, speedup_vs_fp32=None)) is None
+    assert in_fp32("tokens_per_s")(train(1)) == 2000
+    assert in_fp32("tokens_per_s")(train(1, speedup_vs_fp32=None)) is None
 
 
 def test_a_null_is_a_gap_in_the_line():
@@ -127,6 +127,39 @@ def test_runs_of_one_name_are_told_apart(report, tmp_path):
     page = report(*runs)
     assert all(str(run) in page.text for run in runs)
     assert all(f"stroke: {colour_of(number)}" in (tmp_path / "report.html").read_text("utf-8") for number in (0, 1))
+
+
+def keras_run(folder, *errors):
+    began = start(task="keras", model="net, 10 weights", eval_metric=MARKUP, eval_mode="min")
+    lines = [train(step, tokens_per_s=None, examples_per_s=640, metrics={MARKUP: 0.9, "auc": 0.5}) for step in (5, 10)]
+    evaluations = [
+        {"event": "eval", "step": 5 * number, "loss": 1.0, "metrics": {MARKUP: error}}
+        for number, error in enumerate(errors, 1)
+    ]
+    return write_run(folder, began, *lines, *evaluations)
+
+
+def test_a_keras_run_is_reported_in_examples_and_by_its_own_metrics(report, tmp_path):
+    page = report(keras_run(tmp_path / "run", 0.25, 0.5))
+    assert all(text in page.text for text in ("examples/s640", f"best {MARKUP}0.2500", "Modelnet, 10 weights"))
+    assert {"auc by step", "Throughput"} <= set(page.charts)
+    assert "BLEU" not in page.text and "token" not in page.text.lower()
+    assert not page.tags & {"img", "script"}
+
+
+def test_several_runs_are_ranked_with_only_the_settings_that_differ(report, tmp_path):
+    runs = [keras_run(tmp_path / name, *errors) for name, errors in (("worse", [0.5]), ("better", [0.25]), ("new", []))]
+    for run, rate in zip(runs, (0.1, 0.2), strict=False):
+        (run / "config.yml").write_text(f"seed: 1\noptimizer: {{learning_rate: {rate}}}\n")
+    page = report(*runs, write_run(tmp_path / "ende", start(), train(10), evaluation(10, 30.0)))
+    assert re.search("1better0.25000.*2worse0.50000.*-ende30.00", page.text)
+    assert "they differ in the metric." in page.text
+    assert "cannot tell whether these were evaluated on the same data: better, worse." in page.text
+    assert "for want of an evaluation: new." in page.text
+    assert "optimizer.learning_rate0.10.2--" in page.text and "seed" not in page.text
+    assert "for want of a readable config.yml: new, ende." in page.text
+    assert {"Throughput in examples", "Throughput in tokens"} <= set(page.charts)
+    assert not page.tags & {"img", "script"}
 
 
 def test_users_text_stays_text(report, run_with_markup):

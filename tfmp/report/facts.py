@@ -8,19 +8,34 @@ from typing import Any
 
 from tfmp.logs import format_duration, format_gib
 from tfmp.report.history import Event, History, field, mean_over_gpus
+from tfmp.report.ranking import best_score
 
 
 def headline(run: History) -> dict[str, str | None]:
     recent = run.since_last_start()
     median = statistics.median
     return {
-        "tokens/s": _summary(recent.values("train", field("tokens_per_s")), median, "{:,.0f}"),
+        f"{run.speed_unit}/s": speed(run),
         "against true fp32": _summary(recent.values("train", field("speedup_vs_fp32")), median, "{:.2f}x"),
         "MFU": _summary(recent.values("train", field("mfu")), median, "{:.1%}"),
         "tensor-core activity": _summary(recent.values("train", mean_over_gpus("tensor_activity")), median, "{:.0%}"),
         "last training loss": _summary(run.values("train", field("loss")), lambda values: values[-1], "{:.3f}"),
-        "best BLEU": _summary(run.values("eval", field("bleu")), max, "{:.1f}"),
+        f"best {metric_title(run)}": score_text(run, best.value) if (best := best_score(run)) else None,
     }
+
+
+def speed(run: History) -> str | None:
+    speeds = run.since_last_start().values("train", field(f"{run.speed_unit}_per_s"))
+    return _summary(speeds, statistics.median, "{:,.1f}" if max(speeds, default=0) < 100 else "{:,.0f}")
+
+
+def metric_title(run: History) -> str:
+    return {"bleu": "BLEU", "chrf": "chrF", "loss": "evaluation loss"}.get(run.eval_metric, run.eval_metric)
+
+
+def score_text(run: History, value: float, decimals: int = 1) -> str:
+    """`decimals` is for BLEU and chrF. Other metrics may be of any size."""
+    return f"{value:.{decimals}f}" if run.eval_metric in ("bleu", "chrf") else f"{value:#.{decimals + 3}g}"
 
 
 def progress(run: History) -> str:
@@ -43,6 +58,7 @@ def environment(run: History) -> dict[str, str | None]:
     peak = max(recent.values("train", field("peak_memory")), default=None)
     logged = max((time for event in run.events[-100:] if (time := field("time")(event))), default=None)
     return {
+        "Model": _text(start.get("model")),
         "Device": _device(start),
         "Driver": _text(start.get("driver")),
         "Engine": _text(start.get("backend")),

@@ -3,12 +3,15 @@
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tfmp.checkpoints.metrics_file import stream_events
 from tfmp.checkpoints.run_directory import RunDirectory
+from tfmp.checkpoints.stored_settings import stored_settings
 from tfmp.errors import InputError
 
 Event = dict[str, Any]
@@ -22,6 +25,30 @@ class History:
     events: list[Event]
     config_text: str | None
     lines_a_point: int = 1  # how many of a long run's log lines each `train` event stands for
+    judged_by: str | None = None  # a digest of the metric and the evaluation set
+    tokenizer: str | None = None  # a digest
+
+    @cached_property
+    def settings(self) -> dict[str, Any] | None:
+        return stored_settings(self.config_text or "")
+
+    @cached_property
+    def is_keras(self) -> bool:
+        """Whether it trains a user's own Keras model."""
+        return self.latest("start").get("task") == "keras"
+
+    @property
+    def speed_unit(self) -> str:
+        return "examples" if self.is_keras else "tokens"
+
+    @cached_property
+    def eval_metric(self) -> str:
+        return str(self.latest("start").get("eval_metric") or (self.settings or {}).get("train.eval_metric") or "bleu")
+
+    @cached_property
+    def is_lower_better(self) -> bool:
+        mode = self.latest("start").get("eval_mode")
+        return mode == "min" if mode else self.eval_metric == "loss"
 
     def of(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["event"] == kind]
@@ -34,6 +61,10 @@ class History:
 
     def set_names(self) -> list[str]:
         return list(dict.fromkeys(name for event in self.of("eval") for name in named_sets(event)))
+
+    def metric_names(self) -> list[str]:
+        """Those that a Keras model was compiled with."""
+        return list(dict.fromkeys(name for event in self.events for name in _compiled_metrics(event) if name != "loss"))
 
     def resumed_at(self) -> list[int]:
         return sorted({event["step"] for event in self.of("start") if event["step"]})
@@ -58,11 +89,19 @@ def _read(run: RunDirectory, name: str) -> History:
         config_text = run.config_file.read_text("utf-8", "replace") if run.config_file.exists() else None
         lines = sum(event["event"] == "train" for event in stream_events(run.metrics_file))
         group = max(1, math.ceil(lines / _MOST_LOG_LINES))
-        return History(name, list(_thinned(stream_events(run.metrics_file), group)), config_text, group)
+        events = list(_thinned(stream_events(run.metrics_file), group))
+        return History(name, events, config_text, group, *_digests(run))
     except OSError as error:
         raise InputError(
             f"Cannot read {error.filename}: {error.strerror}. Make it a file that you can read."
         ) from error
+
+
+def _digests(run: RunDirectory) -> tuple[str | None, str | None]:
+    with suppress(InputError):  # the ranking then says that it cannot tell
+        if manifest := run.newest_manifest():
+            return manifest.progress.selection.judged_by, manifest.tokenizer
+    return None, None
 
 
 def _thinned(events: Iterable[Event], group: int) -> Iterator[Event]:
@@ -96,6 +135,15 @@ def field(name: str) -> Reading:
     return read
 
 
+def metric(name: str) -> Reading:
+    """One that a Keras model was compiled with, or else one of tfmp's own."""
+    return lambda event: field(name)(compiled if name in (compiled := _compiled_metrics(event)) else event)
+
+
+def _compiled_metrics(event: Event) -> Event:
+    return metrics if isinstance(metrics := event.get("metrics"), dict) else {}
+
+
 def named_sets(event: Event) -> dict[str, Event]:
     sets = event.get("sets")
     return {name: each for name, each in sets.items() if isinstance(each, dict)} if isinstance(sets, dict) else {}
@@ -113,10 +161,14 @@ def mean_over_gpus(name: str) -> Reading:
     return read
 
 
-def fp32_tokens_per_s(event: Event) -> float | None:
-    """The baseline that was in force for this window, which a resume may have changed."""
-    tokens, speedup = field("tokens_per_s")(event), field("speedup_vs_fp32")(event)
-    return tokens / speedup if tokens and speedup else None
+def in_fp32(name: str) -> Reading:
+    """A speed's baseline that was in force for this window, which a resume may have changed."""
+
+    def read(event: Event) -> float | None:
+        speed, speedup = field(name)(event), field("speedup_vs_fp32")(event)
+        return speed / speedup if speed and speedup else None
+
+    return read
 
 
 def records(event: Event, name: str) -> list[Event]:

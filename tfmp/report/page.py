@@ -4,19 +4,21 @@ import html
 from collections.abc import Callable, Iterable, Sequence
 from importlib import resources
 
+from tfmp.logs import format_duration
 from tfmp.report import facts
 from tfmp.report.charts import Chart, Series, charts_for
 from tfmp.report.drawing import colour_of, draw
 from tfmp.report.history import Event, History, named_sets, of_set, records
+from tfmp.report.ranking import Place, differing_settings, rank
 
 # The browser then refuses every script and request, whatever the page holds.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MOST_EVALUATIONS = 100
 _NOTE = (
-    "Speeds are medians over the log lines since the last start, in real source plus target tokens. Training time "
-    "leaves out compiling, saving and evaluating. Only the training loss includes label smoothing. "
-    "A faint vertical line marks a resume."
+    "Speeds are medians over the log lines since the last start. Training time leaves out compiling, saving and "
+    "evaluating. A faint vertical line marks a resume."
 )
+_TEXT_NOTE = " Tokens are real source plus target tokens. Only the training loss includes label smoothing."
 
 
 def render(runs: Sequence[History]) -> str:
@@ -24,6 +26,7 @@ def render(runs: Sequence[History]) -> str:
     charts = charts_for(runs)
     measured = [chart for chart in charts if _measured_series(chart, runs)]
     absent = ", ".join(chart.title for chart in charts if chart not in measured)
+    note = _NOTE + ("" if all(run.is_keras for run in runs) else _TEXT_NOTE)
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -39,16 +42,16 @@ def render(runs: Sequence[History]) -> str:
 {"".join(_headline(run, number) for number, run in enumerate(runs))}
 </header>
 <main>
+{_comparison(runs) if len(runs) > 1 else ""}
 <div class="charts">{"".join(_figure(chart, runs) for chart in measured)}</div>
-<p class="note">{f"Not measured: {_text(absent)}. " if absent else ""}{_NOTE}</p>
+<p class="note">{f"Not measured: {_text(absent)}. " if absent else ""}{note}</p>
 {_section("Evaluation sets", _scores, runs)}
 {_section("Sample translations", _samples, runs)}
 <h2>Checks before training</h2>
 {"".join(_checks(run, number) for number, run in enumerate(runs))}
 <h2>Environment</h2>
 {_environment(runs)}
-<h2>Config</h2>
-{"".join(_config(run, number) for number, run in enumerate(runs))}
+{_config(runs[0]) if len(runs) == 1 else ""}
 </main>
 </body>
 </html>
@@ -66,10 +69,59 @@ def _name(run: History, number: int) -> str:
 
 def _headline(run: History, number: int) -> str:
     tiles = "".join(
-        f"<div><dt>{label}</dt>" + (f"<dd>{value}</dd>" if value else '<dd class="absent">not measured</dd>') + "</div>"
+        f"<div><dt>{_text(label)}</dt>"
+        + (f"<dd>{value}</dd>" if value else '<dd class="absent">not measured</dd>')
+        + "</div>"
         for label, value in facts.headline(run).items()
     )
     return f"<section><p>{_name(run, number)} {_text(facts.progress(run))}</p><dl>{tiles}</dl></section>"
+
+
+def _comparison(runs: Sequence[History]) -> str:
+    return (
+        f'<div class="comparison"><h2>Ranking</h2>{_ranking(runs)}<h2>Settings that differ</h2>{_settings(runs)}</div>'
+    )
+
+
+def _ranking(runs: Sequence[History]) -> str:
+    ranking = rank(runs)
+    notes = "".join(f'<p class="caution">{_text(note)}</p>' for note in ranking.notes)
+    unscored = ", ".join(_name(runs[number], number) for number in ranking.unscored)
+    absent = f'<p class="note">Not ranked, for want of an evaluation: {unscored}. Train with --with_eval.</p>'
+    return notes + "".join(_places(runs, group) for group in ranking.groups) + (absent if unscored else "")
+
+
+def _places(runs: Sequence[History], places: Sequence[Place]) -> str:
+    first = runs[places[0].run_number]
+    title = f"best {facts.metric_title(first)} ({'lower' if first.is_lower_better else 'higher'} is better)"
+    labels = ("rank", "run", title, "at step", "training time to get there", f"{first.speed_unit}/s")
+    rows = ["".join(f"<th>{_text(label)}</th>" for label in labels)]
+    for place in places:
+        run, score = runs[place.run_number], place.score
+        cells = (
+            place.rank if len(places) > 1 else "-",
+            _name(run, place.run_number),
+            facts.score_text(run, score.value, decimals=2),
+            f"{score.step:,}",
+            format_duration(score.seconds) if score.seconds else "-",
+            facts.speed(run) or "-",
+        )
+        rows.append("".join(f"<td>{cell}</td>" for cell in cells))
+    return f'<div class="card ranking">{_table(rows)}</div>'
+
+
+def _settings(runs: Sequence[History]) -> str:
+    rows = [
+        f"<th>{_text(key)}</th>" + "".join(f"<td>{_text('-' if value is None else value)}</td>" for value in values)
+        for key, values in differing_settings(runs).items()
+    ]
+    unread = ", ".join(_name(run, number) for number, run in enumerate(runs) if run.settings is None)
+    note = f'<p class="note">Not compared, for want of a readable config.yml: {unread}.</p>' if unread else ""
+    return f'<div class="card">{_table([_names(runs), *rows]) if rows else "<p>None.</p>"}</div>{note}'
+
+
+def _names(runs: Sequence[History]) -> str:
+    return "<th></th>" + "".join(f"<td>{_name(run, number)}</td>" for number, run in enumerate(runs))
 
 
 def _measured_series(chart: Chart, runs: Sequence[History]) -> list[Series]:
@@ -150,18 +202,17 @@ def _verdict(check: Event) -> str:
 
 def _environment(runs: Sequence[History]) -> str:
     columns = [facts.environment(run) for run in runs]
-    names = "<th></th>" + "".join(f"<td>{_name(run, number)}</td>" for number, run in enumerate(runs))
     rows = [
         f"<th>{label}</th>" + "".join(f"<td>{_text(column[label] or '-')}</td>" for column in columns)
         for label in columns[0]
         if any(column[label] for column in columns)
     ]
-    return f'<div class="card">{_table([names, *rows])}</div>'
+    return f'<div class="card">{_table([_names(runs), *rows])}</div>'
 
 
-def _config(run: History, number: int) -> str:
+def _config(run: History) -> str:
     text = _text(run.config_text or "This run has no config.yml.")
-    return f'<details class="card"><summary>{_name(run, number)}</summary><pre>{text}</pre></details>'
+    return f'<h2>Config</h2><details class="card"><summary>{_name(run, 0)}</summary><pre>{text}</pre></details>'
 
 
 def _table(rows: Iterable[str]) -> str:
