@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from tfmp.config import load_config
-from tfmp.data.stream import Cursor, RowStream
+from tfmp.data.stream import Cursor
 from tfmp.diagnostics.benchmarks.subject import Step
 from tfmp.diagnostics.benchmarks.workload import Workload, workload_without_downloads
 from tfmp.distributed.membership import Address, Membership
@@ -66,15 +66,15 @@ def overhead(workload: Workload, steps: int) -> None:
     engine: Any = open_engine(workload.runtime)
     from tfmp.engines.tensorflow.strategies import mirrored
     from tfmp.engines.tensorflow.trainer import TensorFlowTrainer
-    from tfmp.training.step.program import TrainingStep
+    from tfmp.training.step import TrainingStep
 
-    step = TrainingStep(engine, workload.config, workload.vocabulary, workload.kernels)
+    step = TrainingStep(engine, workload.task(workload.dataset()))
     strategy, state = mirrored(tuple(engine.devices)), step.program.initial_state()
     trainers = {
         "plain": step.trainer,
         "strategy": TensorFlowTrainer(engine.devices, strategy, True, step.program, state),
     }
-    stream = step.staged_batches(RowStream(workload.dataset(), 1, Cursor()), workload.shape, range(1, 2**31))
+    stream = step.staged_batches(Cursor(), range(1, 2**31))
     seconds: dict[str, list[tuple[float, float]]] = {name: [] for name in trainers}
     for _ in range(1 + WINDOWS):  # in turns, as the GPU's clock drifts; the first compiles
         batches = [next(stream).on_device for _ in range(steps)]

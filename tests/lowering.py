@@ -11,7 +11,7 @@ import tempfile
 from collections import Counter
 
 from tfmp.config import load_config
-from tfmp.data.rows import empty_rows
+from tfmp.data.stream import BatchShape
 from tfmp.data.tokenizer import Vocabulary
 from tfmp.engines import Runtime, open_engine
 from tfmp.files import cache_root
@@ -39,11 +39,12 @@ def lowered(backend, precision, capability, *settings):
     gpu_query = GpuQuery([GpuInfo(0, "", "", capability)], driver_cuda="13.0")
     kernels = choose_kernels(config, Runtime(backend, "gpu", 1, precision, True, True), gpu_query)
     engine = open_engine(Runtime(backend, "cpu", 1, precision, True, True))
-    from tfmp.training.step.program import TrainingStep
+    from tfmp.tasks.seq2seq.task import Seq2SeqTask
+    from tfmp.training.step import TrainingStep
 
-    step = TrainingStep(engine, config, Vocabulary(1024, 1024, 1), kernels)
-    rows = empty_rows(2 * 16, config.data.max_length)
-    (staged,) = step.trainer.stage([(rows.reshape(1, 2, 16, *rows.shape[1:]), step.program.scalars(1, 1))])
+    shape = BatchShape(2, 1, 16, config.data.max_length)
+    step = TrainingStep(engine, Seq2SeqTask(config, engine.runtime, Vocabulary(1024, 1024, 1), None, shape, kernels))
+    staged = step.stage(step.task.empty_batch()).on_device
     if backend == "jax":
         traced = step.trainer.step_function(staged).trace(step.trainer._state, *staged)
         return traced.lower(lowering_platforms=("cuda",)).as_text()
@@ -65,7 +66,7 @@ def assemble_cached_kernels():
 
 def compile_with_the_options_of_several_gpus(backend):
     """Some are experimental, and XLA refuses one that it no longer has."""
-    from tfmp.engines.overlap import OVERLAPPING
+    from tfmp.engines.summing import OVERLAPPING
 
     if backend == "jax":
         import jax

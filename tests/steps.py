@@ -4,9 +4,11 @@ import numpy as np
 
 from tests.support import VOCABULARY, tiny_config
 from tfmp.data.rows import Plane, dropout_keys, rows_from_pairs
+from tfmp.data.stream import BatchShape, Cursor, PackedPairs
+from tfmp.engines import Runtime
+from tfmp.tasks.seq2seq.task import Seq2SeqTask
 from tfmp.training.kernel_choice import KernelChoice
-from tfmp.training.optimizers import StepMetrics
-from tfmp.training.step.program import TrainingStep
+from tfmp.training.step import StepMetrics, TrainingProgram, TrainingStep
 
 WIDTH = 16
 
@@ -25,15 +27,38 @@ def some_rows(seed=0):
     return rows
 
 
-def make_step(engine, *overrides, stored=None, kernels=None):
+def make_task(runtime, *overrides, kernels=None):
     config = tiny_config(f"data.max_length={WIDTH}", "optimizer.warmup_steps=0", *overrides)
-    return TrainingStep(engine, config, VOCABULARY, kernels or KernelChoice(), stored)
+    return Seq2SeqTask(config, runtime, VOCABULARY, None, BatchShape(1, 1, 4, WIDTH), kernels or KernelChoice())
+
+
+def make_step(engine, *overrides, stored=None, kernels=None):
+    return TrainingStep(engine, make_task(engine.runtime, *overrides, kernels=kernels), stored)
+
+
+def make_program(precision, *overrides, kernels=None):
+    runtime = Runtime("tensorflow", precision=precision)
+    return TrainingProgram(make_task(runtime, *overrides), runtime, kernels or KernelChoice().build())
+
+
+def with_program(step, kind=TrainingProgram, kernels=None):
+    step.program = kind(step.task, step.engine.runtime, kernels or step.program.kernels)
+    step.trainer = step.engine.trainer(step.program, step.program.initial_state())
+    return step
+
+
+def batch_of(step, rows, micro_batches=1, number=1):
+    shaped = rows.reshape(step.engine.runtime.replicas, micro_batches, -1, *rows.shape[1:])
+    tokens = (int(np.count_nonzero(rows[:, plane])) for plane in (Plane.SOURCE_SEGMENTS, Plane.TARGET_SEGMENTS))
+    return step.task.batch_of(number, PackedPairs(shaped, *tokens, Cursor()))
+
+
+def flops(step, tokens):
+    return step.task.batch_of(1, PackedPairs(None, tokens, tokens, Cursor())).flops
 
 
 def stage(step, rows, micro_batches=1, number=1):
-    scalars = step.program.scalars(number, int(np.count_nonzero(rows[:, Plane.TARGET_SEGMENTS])))
-    shaped = rows.reshape(step.engine.runtime.replicas, micro_batches, -1, *rows.shape[1:])
-    return step.trainer.stage([(shaped, scalars)])[0]
+    return step.stage(batch_of(step, rows, micro_batches, number)).on_device
 
 
 def run_step(step, rows, micro_batches=1, number=1):

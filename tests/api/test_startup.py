@@ -9,20 +9,20 @@ from tests.diagnostics.benchmarks.made_up import GIB, GPU, gpu_query_of, measure
 from tests.support import events, tiny_arguments
 from tfmp.api import startup
 from tfmp.processes import side_by_side
+from tfmp.tasks.seq2seq.task import Seq2SeqTask
 from tfmp.training.kernel_choice import KernelChoice
-from tfmp.training.step.program import TrainingStep
 
 pytestmark = pytest.mark.engine
 
 
 def test_the_step_is_prepared_while_the_others_work_and_takes_autotune_s_choice(cli, tmp_path, monkeypatch):
     prepared, is_prepared = [], threading.Event()
-    start, prepare = side_by_side.SideBySide.__init__, TrainingStep.prepare
+    start, empty_batch = side_by_side.SideBySide.__init__, Seq2SeqTask.empty_batch
 
-    def note_prepared(self, shape):
-        prepare(self, shape)
-        prepared.append(shape.batch_tokens)
+    def note_prepared(self):
+        prepared.append(self.shape.batch_tokens)
         is_prepared.set()
+        return empty_batch(self)
 
     def measure(_, work, *__, **___):
         assert is_prepared.wait(120)
@@ -31,7 +31,7 @@ def test_the_step_is_prepared_while_the_others_work_and_takes_autotune_s_choice(
     roomy = gpu_query_of("H100", (9, 0), memory=79 * GIB)
     monkeypatch.setattr(side_by_side.SideBySide, "__init__", lambda self, *_: start(self, GPU, roomy))
     monkeypatch.setattr(side_by_side, "run_in_child", measure)
-    monkeypatch.setattr(TrainingStep, "prepare", note_prepared)
+    monkeypatch.setattr(Seq2SeqTask, "empty_batch", note_prepared)
     monkeypatch.setenv("TFMP_CACHE_DIR", str(tmp_path / "cache"))
     settings = ("train.batch_tokens=auto", "train.effective_batch_tokens=512")
     cli.ok("train", *tiny_arguments(tmp_path / "run", *settings), "--mixed_precision")
@@ -43,5 +43,5 @@ def test_the_step_is_prepared_while_the_others_work_and_takes_autotune_s_choice(
 
 def test_workers_fuse_only_what_all_of_them_can():
     process_group = SimpleNamespace(gather=lambda own: [own, {"norm": "it is wrong"}])
-    agreed = startup._fused_on_every_worker(KernelChoice(("attention", "norm")), process_group)
+    agreed = startup.fused_on_every_worker(KernelChoice(("attention", "norm")), process_group)
     assert (agreed.fused, agreed.reasons) == (("attention",), {"norm": "on worker 1 it is wrong"})

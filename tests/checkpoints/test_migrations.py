@@ -16,7 +16,7 @@ from tfmp.data.demo import demo_pairs
 from tfmp.data.stream import Cursor
 from tfmp.errors import InputError
 from tfmp.files import digest_of
-from tfmp.training.plan import plan_run
+from tfmp.tasks.seq2seq.plan import plan_run
 
 PAIRS = demo_pairs("validation")[:40]
 CURSOR, EPOCH_START = Cursor(epoch=2, row=3, rows_taken=50), Cursor(epoch=2, rows_taken=50)

@@ -4,13 +4,25 @@ import numpy as np
 import pytest
 from keras import ops
 
-from tests.steps import VOCABULARY, first_gradient, flat, make_step, relative_error, run_step, some_rows, stage
-from tests.support import LSTM, tiny_config
-from tfmp.data.rows import Plane
+from tests.steps import (
+    VOCABULARY,
+    batch_of,
+    first_gradient,
+    flat,
+    flops,
+    make_program,
+    make_step,
+    relative_error,
+    run_step,
+    some_rows,
+    stage,
+    with_program,
+)
+from tests.support import LSTM
 from tfmp.engines.base import WORKING_COPIES
 from tfmp.errors import OutOfMemoryError
 from tfmp.kernels.reference import ReferenceKernels
-from tfmp.training.step.program import TrainingProgram
+from tfmp.training.step import TrainingProgram
 
 pytestmark = pytest.mark.engine
 CLIPPED = "optimizer.clip_norm=0.01"
@@ -62,14 +74,13 @@ def test_working_copies_follow_the_weights_and_are_rebuilt_rather_than_stored(ma
 
 class OverflowsOnMarkedRows(TrainingProgram):
     def loss(self, weights, state, rows, scalars):
-        return super().loss(weights, state, rows, scalars) * ops.where(rows[0, 6, 0] == 7, np.inf, 1.0)
+        return super().loss(weights, state, rows, scalars)[0] * ops.where(rows[0, 6, 0] == 7, np.inf, 1.0), {}
 
 
 def test_an_overflow_on_one_replica_skips_the_step_on_all(make_engine):
     """Muon leaves some weights to AdamW, so this covers both."""
     step = make_step(make_engine("fp16", replicas=2), "optimizer.ema_decay=0.9", "optimizer.name=muon")
-    step.program = OverflowsOnMarkedRows(step.program.config, VOCABULARY, "fp16", ReferenceKernels())
-    step.trainer = step.engine.trainer(step.program, step.program.initial_state())
+    with_program(step, OverflowsOnMarkedRows)
     only_padding_on_replica_1 = some_rows()
     only_padding_on_replica_1[2:] = 0
     assert run_step(step, only_padding_on_replica_1).is_finite
@@ -92,14 +103,14 @@ def test_an_embedding_s_gradient_is_dense_before_it_is_summed(make_engine, backe
         pytest.skip("JAX has no sparse gradients")
     from tfmp.engines.tensorflow.trainer import TensorFlowTrainer
 
-    kinds, differentiate = set(), TensorFlowTrainer._gradients
+    kinds, differentiate = set(), TensorFlowTrainer._sums
 
     def watched(self, *arguments):
-        loss, gradients = differentiate(self, *arguments)
+        gradients = differentiate(self, *arguments)
         kinds.update(type(gradient).__name__ for gradient in gradients.values())
-        return loss, gradients
+        return gradients
 
-    monkeypatch.setattr(TensorFlowTrainer, "_gradients", watched)
+    monkeypatch.setattr(TensorFlowTrainer, "_sums", watched)
     run_step(make_step(make_engine(), "model.tie_embeddings=none"), some_rows())
     assert kinds and "IndexedSlices" not in kinds
 
@@ -121,7 +132,7 @@ def test_inspection_finds_every_matmul_and_its_device(make_engine, replicas, mic
     assert {matmul.dtype for matmul in inspection.matmuls} == {"bfloat16"}
     slots = rows.shape[0] * rows.shape[2]
     vocabulary_padding = 3 * 2 * 32 * (128 - VOCABULARY.target_size) * slots
-    assert sum(matmul.flops for matmul in inspection.matmuls) == step.flops(slots, slots) + vocabulary_padding
+    assert sum(matmul.flops for matmul in inspection.matmuls) == flops(step, slots) + vocabulary_padding
 
 
 def test_only_running_out_of_memory_is_called_so(engine):
@@ -135,15 +146,15 @@ def test_recomputing_gives_the_same_gradient_for_more_matmuls(engine, whole):
     step = make_step(engine, CLIPPED, "train.recompute=true")
     assert relative_error(first_gradient(step, some_rows())[1], whole[1]) < 1e-5
     inspection = step.trainer.inspect(stage(step, some_rows()))
-    assert sum(matmul.flops for matmul in inspection.matmuls) > 1.1 * step.flops(64, 64)
+    assert sum(matmul.flops for matmul in inspection.matmuls) > 1.1 * flops(step, 64)
 
 
 @pytest.mark.parametrize(("tokens", "is_tuned"), [(4096, False), (8192, True)])
 def test_the_shape_decides_the_compiler_options_even_when_the_batch_is_auto(tokens, is_tuned):
     kernels = ReferenceKernels()
     kernels.leans_on_xla_fusion = False
-    config = tiny_config("train.batch_tokens=auto", "train.effective_batch_tokens=8192")
-    options = TrainingProgram(config, VOCABULARY, "bf16", kernels).compiler_options(tokens)
+    program = make_program("bf16", "train.batch_tokens=auto", "train.effective_batch_tokens=8192", kernels=kernels)
+    options = program.compiler_options([(1, tokens // 16, 7, 16)])
     assert ("xla_gpu_autotune_level" not in options) == is_tuned
 
 
@@ -162,10 +173,7 @@ def test_xla_knows_how_many_micro_batches_there_are_so_the_host_need_not_ask(mak
 def test_batches_that_are_staged_together_each_give_their_own_step(make_engine):
     together, singly = (make_step(make_engine(replicas=2)) for _ in range(2))
     batches = [some_rows(seed) for seed in range(3)]
-    tokens = [int(np.count_nonzero(rows[:, Plane.TARGET_SEGMENTS])) for rows in batches]
-    inputs = [
-        (rows.reshape(2, 1, 2, *rows.shape[1:]), together.program.scalars(number, count))
-        for number, (rows, count) in enumerate(zip(batches, tokens, strict=True), 1)
-    ]
-    losses = [together.engine.fetch(together.trainer.step(staged))[0] for staged in together.trainer.stage(inputs)]
+    made = [batch_of(together, rows, number=number) for number, rows in enumerate(batches, 1)]
+    send = together.trainer.pack([(batch.stacks, batch.scalars) for batch in made])
+    losses = [together.engine.fetch(together.trainer.step(staged))[0] for staged in send()]
     assert losses == [run_step(singly, rows, number=number).loss for number, rows in enumerate(batches, 1)]

@@ -6,20 +6,25 @@ import numpy as np
 import pytest
 from keras import ops
 
-from tests.steps import VOCABULARY, flat, make_step, relative_error, some_rows, stage
-from tests.support import T5, tiny_config
-from tfmp.engines import buckets, overlap
-from tfmp.kernels.reference import ReferenceKernels
-from tfmp.training.step.program import TrainingProgram
+from tests.steps import (
+    flat,
+    make_program,
+    make_step,
+    relative_error,
+    some_rows,
+    stage,
+)
+from tests.support import T5
+from tfmp.engines import summing
 
 pytestmark = pytest.mark.engine
 
 
 @pytest.fixture
 def overlapping_step(make_engine, backend, monkeypatch):
-    monkeypatch.setattr(buckets, "_BUCKET_BYTES", 2**15)
+    monkeypatch.setattr(summing, "_BUCKET_BYTES", 2**15)
     if backend == "tensorflow":
-        monkeypatch.setattr("tfmp.engines.tensorflow.trainer.can_sum_in_xla", lambda _: True)
+        monkeypatch.setattr("tfmp.engines.tensorflow.trainer.has_own_gpus", lambda _: True)
     step = make_step(make_engine(replicas=2, xla=True), "train.reduce_in_16_bits=true")
     step.trainer._overlaps = True
     return step
@@ -34,7 +39,9 @@ def test_the_step_lowers_with_an_all_reduce_for_each_bucket_and_two_readings_of_
     summed = re.findall(r"= (\w+)\[(\d+)\]\S* all-reduce\(", text)
     names = {"bfloat16": "bf16", "float32": "f32"}
     assert len(summed) > 2
-    assert sorted(summed) == sorted((names[dtype], str(length)) for dtype, length in overlapping_step._bucket_layout)
+    assert sorted(summed) == sorted(
+        (names[dtype], str(length)) for dtype, length in summing.Buckets(overlapping_step.program.summed()).sizes()
+    )
     assert len(re.findall(r"custom-call\(.*read_clock", text)) == 2
 
 
@@ -42,7 +49,7 @@ def test_the_step_lowers_with_an_all_reduce_for_each_bucket_and_two_readings_of_
 def test_the_last_micro_batch_counts_once_and_the_wait_follows_the_metrics(overlapping_step, engine, monkeypatch):
     """Both replicas get the same rows, so doubling can stand in for the sum that TensorFlow's XLA lacks on a CPU."""
     readings = iter([2**31 - 10, -(2**31) + 990])
-    monkeypatch.setattr(overlap, "_read_clock", lambda _: ops.convert_to_tensor([next(readings)], "int32"))
+    monkeypatch.setattr(summing, "_read_clock", lambda _: ops.convert_to_tensor([next(readings)], "int32"))
     if engine.runtime.backend == "tensorflow":
         monkeypatch.setattr("tfmp.engines.tensorflow.trainer.sum_in_xla", lambda _, bucket: 2 * bucket)
     rows, plain = np.concatenate([some_rows()[:3]] * 2), make_step(engine)
@@ -56,9 +63,8 @@ def test_the_last_micro_batch_counts_once_and_the_wait_follows_the_metrics(overl
 
 def test_buckets_follow_the_backward_pass():
     """One that held an early gradient with a late one would keep all after it waiting."""
-    config = tiny_config(*T5, "model.encoder_layers=2", "model.decoder_layers=2")
-    program = TrainingProgram(config, VOCABULARY, "fp8", ReferenceKernels())
-    names = buckets.Buckets(program, program.differentiated(program.initial_state()))._shapes
+    program = make_program("fp8", *T5, "model.encoder_layers=2", "model.decoder_layers=2")
+    names = summing.Buckets(program.summed())._shapes
     assert list(dict.fromkeys(".".join(name.split(".")[:2]) for name in names)) == [
         *(f"{side}.{part}" for side in ("decoder", "encoder") for part in ("norm", 1, 0, "position_bias")),
         *("target_embedding.table", "fp8.ranges", ""),

@@ -9,7 +9,7 @@ from tests.data.corpus_files import parallel_corpus
 from tests.support import tiny_config
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.data.demo import demo_pairs
-from tfmp.training.plan import plan_run
+from tfmp.tasks.seq2seq.plan import plan_run
 
 pytestmark = pytest.mark.framework
 PAIRS = sorted(demo_pairs("test")[:60], key=lambda pair: len(pair[0]))

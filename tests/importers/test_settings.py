@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from tfmp.config import load_config
-from tfmp.training.step.schedule import learning_rate
 
 pytestmark = [pytest.mark.framework, pytest.mark.usefixtures("originals")]
 PLAIN = """\
@@ -47,7 +46,7 @@ def test_auto_config_defaults(cli, originals):
 def test_noam_decay_gives_the_same_rates(cli, step):
     _, config = imported(cli)
     noam = 2 * 512**-0.5 * min(step**-0.5, step * 8000**-1.5)
-    assert learning_rate(config.optimizer, config.train.max_steps, step) == pytest.approx(noam)
+    assert config.optimizer.rate_at(step, config.train.max_steps) == pytest.approx(noam)
 
 
 def test_a_type_with_its_own_defaults(cli):

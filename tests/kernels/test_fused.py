@@ -9,7 +9,15 @@ from keras import ops
 pytest.importorskip("triton")
 
 from tests.kernels import triton_interpreter
-from tests.steps import VOCABULARY, first_gradient, make_step, relative_error, run_step, some_rows, stage
+from tests.steps import (
+    first_gradient,
+    make_step,
+    relative_error,
+    run_step,
+    some_rows,
+    stage,
+    with_program,
+)
 from tests.support import FLAN_T5, LSTM, tiny_config
 from tfmp.diagnostics.checks import kernel_cases
 from tfmp.kernels.fp8 import INPUT, NORM_POWER, AmaxHistory
@@ -27,7 +35,6 @@ from tfmp.kernels.interface import (
 )
 from tfmp.kernels.reference import ReferenceKernels
 from tfmp.precisions import PRECISIONS
-from tfmp.training.step.program import TrainingProgram
 
 pytestmark = pytest.mark.engine
 DROPOUT = Dropout(0.2, np.array([5, -9], np.int32), "site")
@@ -207,8 +214,7 @@ def test_fp8_feed_forward_scales_each_tensor_and_measures_its_range(engine):
 
 def fused_step(engine, precision, *overrides, operations=()):
     step = make_step(engine, *overrides)
-    step.program = TrainingProgram(step.program.config, VOCABULARY, precision, fused(*operations))
-    step.trainer = engine.trainer(step.program, step.program.initial_state())
+    with_program(step, kernels=fused(*operations))
     return step
 
 
@@ -237,7 +243,7 @@ def test_fp8_measures_its_ranges_in_a_skipped_step_and_then_trains(make_engine, 
     assert 0.01 < relative_error(gradient, reference[1]) < 0.35
     inspection = step.trainer.inspect(stage(step, some_rows()))
     in_fp8 = [matmul for matmul in inspection.matmuls if matmul.dtype.startswith("float8")]
-    weights = step.program.model.weight_shapes()
+    weights = step.task.model.weight_shapes()
     assert sum(m.flops for m in in_fp8) == 6 * 64 * sum(np.prod(shape) for shape in weights.values() if len(shape) == 2)
 
 

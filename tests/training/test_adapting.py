@@ -8,14 +8,22 @@ from ruamel.yaml import YAML
 
 import tfmp
 from tests.pretrained import answers, imported
-from tests.steps import VOCABULARY, WIDTH, first_gradient, make_step, relative_error, some_rows, stage
+from tests.steps import (
+    VOCABULARY,
+    WIDTH,
+    first_gradient,
+    make_step,
+    relative_error,
+    some_rows,
+    stage,
+)
 from tests.support import FLAN_T5, events, tiny_config
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.trained import open_trained
 from tfmp.errors import InputError
 from tfmp.layers.weights import initial_weights
 from tfmp.models.model import build_model
-from tfmp.training.step.freezing import frozen_weights
+from tfmp.training.task import frozen_weights
 
 pytestmark = pytest.mark.engine
 GREEK = {"red dog.": "\u03bb\u03cd\u03ba\u03bf\u03c2", "big house.": "\u03c0\u03cd\u03bb\u03b7 \u03bc\u03b5"}
@@ -60,9 +68,9 @@ def test_t5_s_hand_written_gradients_follow_its_loss(engine):
     """Along one direction for each kind of weight, by central differences."""
     settings = (*FLAN_T5, "model.scale_output=true", "optimizer.clip_norm=0")
     step, rows = make_step(engine, *settings), some_rows()
-    weights = initial_weights(step.program.model.weight_specs(), 1)
+    weights = initial_weights(step.task.model.weight_specs(), 1)
     gradient = first_gradient(step, rows)[1]
-    model = build_model(step.program.config.model, VOCABULARY, "fp32")
+    model = build_model(step.task.config.model, VOCABULARY, "fp32")
 
     def loss(weights, rows):
         with model.using(weights):

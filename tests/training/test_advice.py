@@ -2,7 +2,9 @@ import pytest
 
 from tfmp.training.metrics.advice import symptoms
 from tfmp.training.metrics.reporter import describe_speedup
+from tfmp.training.task import Remedies
 
+KEYS = Remedies("", "", "Use a local disk", "train.batch_tokens", "train.effective_batch_tokens", "rate", "check")
 GPU = {"index": 0, "utilization": 0.99, "utilization_min": 0.97, "other_processes": 0}
 HEALTHY = {"step": 200, "steps": 100, "skipped_steps": 1, "input_wait": 0.0, "speedup_vs_fp32": 8.0, "gpus": [GPU]}
 HEALTHY |= {"communication_wait": 0.05}
@@ -23,13 +25,13 @@ HEALTHY |= {"communication_wait": 0.05}
     ],
 )
 def test_each_symptom_gets_its_own_remedy(change, names, remedy):
-    found = dict(symptoms(HEALTHY | change, "gpu"))
+    found = dict(symptoms(HEALTHY | change, "gpu", KEYS))
     assert list(found) == names
     assert remedy in " ".join(found.values())
 
 
 def test_16_bits_are_not_advised_to_a_run_that_sums_in_them():
-    advice = dict(symptoms(HEALTHY | {"communication_wait": 0.4}, "gpu", sums_in_16_bits=True))["communication"]
+    advice = dict(symptoms(HEALTHY | {"communication_wait": 0.4}, "gpu", KEYS, sums_in_16_bits=True))["communication"]
     assert "reduce_in_16_bits" not in advice
     assert "train.effective_batch_tokens" in advice
 

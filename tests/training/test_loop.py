@@ -1,5 +1,6 @@
 import logging
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,10 +12,10 @@ from tests.support import events, tiny_arguments
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.data.stream import RowStream
 from tfmp.errors import OutOfMemoryError
+from tfmp.tasks.seq2seq import task
 from tfmp.tasks.seq2seq.validation import Validator
-from tfmp.training import session
+from tfmp.training import trainer
 from tfmp.training.metrics import throughput
-from tfmp.training.step import program as step
 
 pytestmark = pytest.mark.engine
 FIELDS = {"step", "loss", "learning_rate", "grad_norm", "steps_per_s", "source_tokens_per_s", "target_tokens_per_s"}
@@ -41,12 +42,12 @@ def test_two_replicas_evaluating_and_stopping_early(cli, tmp_path, monkeypatch):
     compiled, waits = [], []
     clock = SimpleNamespace(leap=0, perf_counter=lambda: time.perf_counter() + clock.leap)
     monkeypatch.setattr(throughput, "time", clock)
-    evaluate, settle = Validator.evaluate, session.Session._settle
+    evaluate, settle = Validator.evaluate, trainer.Session._settle
 
-    def watched_evaluate(self, abandoned):
+    def watched_evaluate(self, *arguments):
         logging.basicConfig(force=True)  # as a library might, mid-run
         clock.leap += 1000
-        results = evaluate(self, abandoned)
+        results = evaluate(self, *arguments)
         compiled.append((self._trainer.compilations(), len(self.scorer.shapes), len(self.decoder.shapes)))
         return results
 
@@ -55,7 +56,7 @@ def test_two_replicas_evaluating_and_stopping_early(cli, tmp_path, monkeypatch):
         settle(self)
 
     monkeypatch.setattr(Validator, "evaluate", watched_evaluate)
-    monkeypatch.setattr(session.Session, "_settle", watched_settle)
+    monkeypatch.setattr(trainer.Session, "_settle", watched_settle)
     settings = ("train.max_steps=90", "train.log_every=10", "train.eval_every=10", "train.eval_metric=chrf")
     settings += ("train.early_stopping={patience: 4, min_improvement: 100}", "train.keep_checkpoints=1", "num_gpus=2")
     log = cli.ok("train", *tiny_arguments(tmp_path, *settings, "decoding.beam_size=1"), "--with_eval").err
@@ -68,7 +69,7 @@ def test_two_replicas_evaluating_and_stopping_early(cli, tmp_path, monkeypatch):
     best = max(evaluated, key=lambda event: event["chrf"])["step"]
     assert RunDirectory(tmp_path).steps() == sorted({best, 50})
     assert len(set(compiled)) == 1
-    assert set(waits) == {1, 2, 10, 20, 30, 40, 50}  # the host waits for the device nowhere else
+    assert set(waits) == {0, 1, 2, 10, 20, 30, 40, 50}  # the host waits for the device nowhere else
     assert log.count("step 40 |") == 1
     assert "512 source tokens and as many target tokens a step, padding included = 2 replica(s)" in log
     assert trained[-1]["tokens_per_s"] / trained[-1]["steps_per_s"] > 2 * 256
@@ -78,7 +79,7 @@ def test_two_replicas_evaluating_and_stopping_early(cli, tmp_path, monkeypatch):
 
 @pytest.mark.slow("tensorflow")
 def test_a_starved_input_is_named_once_and_an_epoch_limit_ends_the_run(cli, tmp_path, monkeypatch):
-    take, run_step = RowStream.take, session.Session.run_step
+    take, run_step = RowStream.take, trainer.Session.run_step
     compiled = []
 
     def slow_take(self, count):
@@ -88,7 +89,7 @@ def test_a_starved_input_is_named_once_and_an_epoch_limit_ends_the_run(cli, tmp_
         return take(self, count)
 
     monkeypatch.setattr(RowStream, "take", slow_take)
-    monkeypatch.setattr(session.Session, "run_step", lambda *arguments: compiled.append(run_step(*arguments)))
+    monkeypatch.setattr(trainer.Session, "run_step", lambda *arguments: compiled.append(run_step(*arguments)))
     settings = ("train.max_steps=1000", "train.max_epochs=2", "train.log_every=8")
     log = cli.ok("train", *tiny_arguments(tmp_path, *settings), "--profile_steps", "20:21").err
     assert max(event["input_wait"] for event in events(tmp_path, "train")) > 0.2
@@ -105,12 +106,13 @@ def test_a_starved_input_is_named_once_and_an_epoch_limit_ends_the_run(cli, tmp_
 def test_endless_overflow_exits_4_and_keeps_the_last_good_checkpoint(
     cli, tmp_path, monkeypatch, precision, remedy, skips
 ):
-    scalars = step.TrainingProgram.scalars
+    batch_of = task.Seq2SeqTask.batch_of
 
-    def poisoned(self, number, tokens):
-        return scalars(self, number, tokens) * np.array([1, np.inf if number > 4 else 1], np.float32)
+    def poisoned(self, number, pairs):
+        batch = batch_of(self, number, pairs)
+        return replace(batch, scalars=batch.scalars * np.array([1, np.inf if number > 4 else 1], np.float32))
 
-    monkeypatch.setattr(step.TrainingProgram, "scalars", poisoned)
+    monkeypatch.setattr(task.Seq2SeqTask, "batch_of", poisoned)
     settings = ("train.max_steps=100", "train.save_every=4", "train.log_every=1", f"precision={precision}")
     message = cli.refused("train", *tiny_arguments(tmp_path, *settings), "--nobaseline", code=4)
     assert remedy in message and "The first non-finite value arose in the loss" in message
@@ -125,8 +127,8 @@ def test_a_divergence_names_the_layer_where_it_began(cli, tmp_path, monkeypatch)
         weights = initial_weights(shapes, seed)
         return weights | {"decoder.0.ffn.output.kernel": weights["decoder.0.ffn.output.kernel"] * 1e6}
 
-    initial_weights = step.initial_weights
-    monkeypatch.setattr(step, "initial_weights", with_one_huge_matrix)
+    initial_weights = task.initial_weights
+    monkeypatch.setattr(task, "initial_weights", with_one_huge_matrix)
     arguments = tiny_arguments(tmp_path, "precision=fp16", "train.max_steps=40")
     assert "arose in the output of decoder.0.ffn" in cli.refused("train", *arguments, "--nobaseline", code=4)
 
@@ -156,7 +158,7 @@ def test_an_evaluation_pair_beyond_the_token_budget_is_refused_at_the_start(cli,
 
 
 def test_an_evaluation_that_runs_out_of_memory_loses_no_step(cli, tmp_path, monkeypatch):
-    def run_out(self, abandoned):
+    def run_out(self, *arguments):
         raise OutOfMemoryError("Lower it.")
 
     monkeypatch.setattr(Validator, "evaluate", run_out)

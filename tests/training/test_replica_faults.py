@@ -8,11 +8,10 @@ from keras import ops
 
 from tests.support import ROOT, events, tiny_arguments
 from tfmp.checkpoints.run_directory import RunDirectory
-from tfmp.engines.buckets import Buckets
+from tfmp.engines.summing import Buckets
 from tfmp.errors import HardwareError
-from tfmp.training import session
-from tfmp.training.step import known_sums
-from tfmp.training.step.known_sums import TrialSum
+from tfmp.training import parallel, trainer
+from tfmp.training.parallel import TrialSum
 
 pytestmark = pytest.mark.engine
 LAYOUT = [("bfloat16", 20_000), ("bfloat16", 20_000), ("float16", 300), ("float32", 9)]
@@ -25,7 +24,7 @@ FAULTS = {
 
 @pytest.fixture
 def plant(monkeypatch):
-    monkeypatch.setattr("tfmp.engines.buckets._BUCKET_BYTES", 40_000)
+    monkeypatch.setattr("tfmp.engines.summing._BUCKET_BYTES", 40_000)
     split = Buckets.split
     return lambda fault: monkeypatch.setattr(Buckets, "split", lambda self, sums: split(self, fault(list(sums))))
 
@@ -41,7 +40,7 @@ def test_the_trial_sum_passes_until_a_fault_is_planted(make_engine, plant, fault
 
 @pytest.mark.parametrize("replicas", [2, 7, 300])
 def test_every_replica_adds_to_the_known_sums_and_they_are_exact_in_bfloat16(replicas):
-    values = known_sums._values(replicas)
+    values = parallel._values(replicas)
     assert values.any(axis=1).all()
     assert 0 < values.sum(axis=0).min() <= values.sum(axis=0).max() <= 256
 
@@ -55,7 +54,7 @@ def test_a_wrong_sum_stops_the_run_before_it_writes_anything(cli, plant, tmp_pat
 
 @pytest.mark.slow("jax")
 def test_replicas_that_drift_apart_are_caught_and_never_saved(cli, tmp_path, monkeypatch):
-    run_step = session.Session.run_step
+    run_step = trainer.Session.run_step
 
     def corrupting(self, *arguments):
         run_step(self, *arguments)
@@ -64,7 +63,7 @@ def test_replicas_that_drift_apart_are_caught_and_never_saved(cli, tmp_path, mon
             bad = {"decoder.0.ffn.output.kernel": group("weights", 1)["decoder.0.ffn.output.kernel"] * 1.01}
             self.trainer.group = lambda name, replica=0: group(name, replica) | (bad if replica else {})
 
-    monkeypatch.setattr(session.Session, "run_step", corrupting)
+    monkeypatch.setattr(trainer.Session, "run_step", corrupting)
     message = cli.refused("train", *tiny_arguments(tmp_path, "num_gpus=2", "train.save_every=2"), code=3)
     assert "At step 4, decoder.0.ffn.output.kernel on CPU:1 is no longer" in message
     assert RunDirectory(tmp_path).steps() == [2]
@@ -80,13 +79,13 @@ from tfmp.cli.main import run
 from tfmp.engines import interconnect, opening
 interconnect.SET_UP_SECONDS = 30 if "{where}" == "step" else 0
 opening.load_framework(opening.choose_backend(None))
-from tfmp.training import session, validation
-from tfmp.training.step import known_sums
+from tfmp.tasks.seq2seq import validation
+from tfmp.training import parallel, trainer
 
 def slow(function):
     return lambda *arguments: time.sleep(2.5) or function(*arguments)
 
-def hanging(self, *arguments, run_step=session.Session.run_step):
+def hanging(self, *arguments, run_step=trainer.Session.run_step):
     if self.step == 0:
         self.trainer.step = slow(self.trainer.step)
     elif self.step == 1:
@@ -96,11 +95,11 @@ def hanging(self, *arguments, run_step=session.Session.run_step):
         self._engine.fetch = lambda _: ctypes.CDLL(None).sleep(600)
     run_step(self, *arguments)
 
-def never_arriving(self, verify=known_sums.TrialSum.verify):
+def never_arriving(self, verify=parallel.TrialSum.verify):
     self._trainer.step = lambda _: ctypes.CDLL(None).sleep(600)
     verify(self)
 
-session.Session.run_step, known_sums.TrialSum.verify = hanging, never_arriving
+trainer.Session.run_step, parallel.TrialSum.verify = hanging, never_arriving
 validation.Validator.evaluate = slow(validation.Validator.evaluate)
 writer.write_checkpoint = slow(writer.write_checkpoint)
 run()

@@ -5,10 +5,8 @@ from keras import ops
 
 from tfmp.config import OptimizerConfig
 from tfmp.layers.weights import WeightSpec
-from tfmp.training.optimizers import complete_state, update
-from tfmp.training.step.loss_scale import INITIAL, LARGEST, SMALLEST, Backoff, LogMax, StaticScale
-from tfmp.training.step.muon import next_momenta_and_steps
-from tfmp.training.step.schedule import learning_rate
+from tfmp.training.optimizers import Optimizer, next_momenta_and_steps
+from tfmp.training.precision import INITIAL, LARGEST, SMALLEST, Backoff, LogMax
 
 pytestmark = pytest.mark.engine
 
@@ -24,6 +22,15 @@ def specs_of(weights):
     }
 
 
+def initial_state(weights, settings):
+    return tensors(Optimizer(settings, specs_of(weights), "float32").initial_state({"weights": weights}))
+
+
+def update(state, gradients, rate, settings):
+    norm = ops.sqrt(sum(ops.sum(gradient**2) for gradient in gradients.values()))
+    return Optimizer(settings, specs_of(state["weights"]), "float32").apply(state, gradients, norm, tensors(rate))
+
+
 def test_agrees_with_keras_adamw():
     generator = np.random.default_rng(0)
     weights = {"kernel": generator.standard_normal((4, 3), "f"), "bias": generator.standard_normal(3, "f")}
@@ -31,11 +38,10 @@ def test_agrees_with_keras_adamw():
     variables = [keras.Variable(value.copy(), name=name) for name, value in weights.items()]
     oracle = keras.optimizers.AdamW(0.05, 0.1, settings.beta1, settings.beta2, 1e-3, global_clipnorm=2.0)
     oracle.exclude_from_weight_decay(var_names=["bias"])
-    state = tensors(complete_state({"weights": weights}, specs_of(weights), settings, StaticScale(8.0)))
+    state = initial_state(weights, settings)
     for size in (0.1, 5, 1, 0.01, 3, 1):
         gradients = tensors({name: size * generator.standard_normal(w.shape, "f") for name, w in weights.items()})
-        scaled = {name: gradient * 8 for name, gradient in gradients.items()}
-        state, _ = update(state, scaled, tensors(1.0), tensors(0.05), specs_of(weights), settings, StaticScale(8.0))
+        state = update(state, gradients, 0.05, settings)
         oracle.apply([gradients[name] for name in weights], variables)
     for variable in variables:
         np.testing.assert_allclose(state["weights"][variable.name], variable.numpy(), atol=1e-6)
@@ -53,12 +59,11 @@ def test_agrees_with_keras_muon(factor):
     adam["adam_weight_decay"] /= factor
     oracle = keras.optimizers.Muon(0.05 * factor, weight_decay=0.1 / factor, global_clipnorm=2.0, **adam)
     oracle.exclude_from_weight_decay(var_names=["bias"])
-    state = tensors(complete_state({"weights": weights}, specs_of(weights), settings, StaticScale(8.0)))
+    state = initial_state(weights, settings)
     assert set(state["adam_mean"]) == {"embedding.table", "a.bias"}
     for size in (0.1, 5, 0.01, 1):
         gradients = tensors({name: size * generator.standard_normal(w.shape, "f") for name, w in weights.items()})
-        scaled = {name: gradient * 8 for name, gradient in gradients.items()}
-        state, _ = update(state, scaled, tensors(1.0), tensors(0.05), specs_of(weights), settings, StaticScale(8.0))
+        state = update(state, gradients, 0.05, settings)
         oracle.apply([gradients[name] for name in weights], variables)
     for variable in variables:
         np.testing.assert_allclose(state["weights"][variable.name], variable.numpy(), atol=1e-5)
@@ -75,13 +80,10 @@ def test_muon_in_16_bits_steps_along_the_gradient_s_singular_vectors(dtype):
 
 
 def test_the_moving_average_follows_the_weights():
-    settings, specs = OptimizerConfig(ema_decay=0.2), {"w": WeightSpec((1,))}
-    state = tensors(complete_state({"weights": {"w": np.ones(1, "f")}}, specs, settings, StaticScale(1.0)))
-    expected = 1.0
+    settings, expected = OptimizerConfig(ema_decay=0.2), 1.0
+    state = initial_state({"w": np.ones(1, "f")}, settings)
     for decay in (2 / 11, 0.2, 0.2):
-        state, _ = update(
-            state, tensors({"w": np.ones(1)}), tensors(1.0), tensors(0.1), specs, settings, StaticScale(1.0)
-        )
+        state = update(state, tensors({"w": np.ones(1)}), 0.1, settings)
         expected = decay * expected + (1 - decay) * float(state["weights"]["w"][0])
     assert float(state["ema"]["w"][0]) == pytest.approx(expected)
 
@@ -123,4 +125,4 @@ def test_logmax_keeps_three_deviations_of_headroom(engine):
 )
 def test_schedules(decay, expected):
     settings = OptimizerConfig(learning_rate=1, warmup_steps=10, decay=decay)
-    assert [learning_rate(settings, 69, step) for step in (1, 10, 40)] == pytest.approx(expected)
+    assert [settings.rate_at(step, 69) for step in (1, 10, 40)] == pytest.approx(expected)

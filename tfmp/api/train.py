@@ -3,35 +3,24 @@
 import logging
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tfmp.api.averaging import average_after_training
-from tfmp.api.startup import Startup
+from tfmp.api.startup import TrainOptions
+from tfmp.api.train_seq2seq import Seq2SeqStartup
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.config import Config
-from tfmp.data.identity import is_present
 from tfmp.distributed.membership import Membership, find_membership, refuse_unasked_cluster
 from tfmp.distributed.process_group import ProcessGroup
 from tfmp.distributed.supervisor import run_as_worker
 from tfmp.engines import choosing
 from tfmp.errors import InputError, StoppedError
 from tfmp.hardware import nvml
-from tfmp.logs import log, waiting_for
+from tfmp.logs import log
 from tfmp.processes.side_by_side import SideBySide
-from tfmp.training.agreement import require_same_settings, require_same_start
 from tfmp.training.changes import refuse_changes_to_finished
-from tfmp.training.plan import plan_run
+from tfmp.training.plan import require_same_settings, require_same_start
 from tfmp.training.trackers import Trackers, require_trackers
-
-
-@dataclass(frozen=True)
-class TrainOptions:
-    mixed_precision: bool = False
-    with_eval: bool = False
-    baseline: bool = True
-    check: bool = True
-    profile_steps: range | None = None
 
 
 @dataclass(frozen=True)
@@ -79,14 +68,11 @@ def _train(config: Config, options: TrainOptions, process_group: ProcessGroup) -
     config = config.model_copy(update={"precision": runtime.precision})
     require_same_settings(process_group, config, runtime, options.with_eval)
     with SideBySide(runtime, gpu_query) as processes, ExitStack() as stack:
-        startup = Startup(config, runtime, processes, process_group, options.check)
-        if runtime.device == "gpu" and not all(is_present(corpus, config.data) for corpus in config.data.train):
-            startup.passed_checks()  # a download can take hours
+        startup = Seq2SeqStartup(config, options, runtime, processes, process_group)
         if process_group.is_chief:
             stack.enter_context(directory.locked())
         process_group.wait_for_all()  # nobody reads a run that another job is still writing
-        with waiting_for("the data and the checkpoint" if directory.steps() else "the data"):
-            plan = plan_run(config, directory, options.with_eval)
+        plan = startup.plan(directory)
         require_same_start(process_group, plan)
         step = plan.manifest.progress.step
         if (reason := plan.reason_to_stop()) and not plan.manifest.progress.is_evaluation_due:
@@ -94,15 +80,13 @@ def _train(config: Config, options: TrainOptions, process_group: ProcessGroup) -
             log.info(f"Nothing to do: {directory.path} is at step {step:,}, with {reason}.")
             Trackers(directory, report_to).close()  # sends what a tracker lacks
         else:
-            log.info(f"Data:      {plan.describe_data()}")
-            log.info(f"Tokenizer: {plan.tokenizers.describe()}")
-            training_step, shape, baseline = startup.build_step(plan, options.baseline)
-            from tfmp.training.run import Preflight, train
+            training_step, preflight = startup.build(plan)
+            from tfmp.training.trainer import train
 
-            preflight = Preflight(shape, gpu_query, mixed_reason, startup.passed_checks(), baseline)
+            preflight = replace(preflight, mixed_reason=mixed_reason)
             step = train(plan, training_step, preflight, process_group, options.profile_steps).step
-        if process_group.is_chief:  # with nothing to do too, in case a kill came between the last save and the average
-            average_after_training(directory, config.train.average_last, runtime)
+        if process_group.is_chief:
+            startup.finish(plan)
         return TrainResult(directory.path, step)
 
 

@@ -34,6 +34,7 @@ class Progress(BaseModel):
     training_seconds: float = 0.0
     selection: Selection = Selection()
     is_evaluation_due: bool = False  # a signal came before this step's evaluation had ended
+    stopped_by: str | None = None  # a Keras callback
 
 
 class Manifest(BaseModel):

@@ -1,5 +1,6 @@
 """Every config key, with its type, default and meaning. `docs/config.md` is generated from this file."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -299,6 +300,17 @@ class OptimizerConfig(Section):
         "backoff", "How fp16's loss scale adapts. A number fixes it. Other precisions need none."
     )
     ema_decay: Share = _key(0.0, "Keep a moving average of the weights, and evaluate with it; 0 is off.")
+
+    def rate_at(self, step: int, max_steps: int) -> float:
+        """Steps count from 1."""
+        peak, warmup = self.learning_rate, self.warmup_steps
+        if step < warmup:
+            return peak * step / warmup
+        if self.decay == "inverse_sqrt":
+            return peak * math.sqrt(max(warmup, 1) / step)
+        if self.decay == "cosine":
+            return peak * (1 + math.cos(math.pi * min(1, (step - warmup) / (max_steps + 1 - warmup)))) / 2
+        return peak
 
 
 class EarlyStopping(Section):

@@ -66,7 +66,7 @@ class BatchShape:
 
 
 @dataclass(frozen=True)
-class Batch:
+class PackedPairs:
     rows: np.ndarray  # [this worker's replicas, micro-batches, rows, planes, width]
     source_tokens: int  # of the whole update
     target_tokens: int
@@ -94,14 +94,14 @@ class RowStream:
     def is_finished(self) -> bool:
         return self._max_epochs is not None and self.cursor.epoch >= self._max_epochs
 
-    def batches(self, shape: BatchShape, worker: int = 0, workers: int = 1) -> Iterator[Batch]:
+    def batches(self, shape: BatchShape, worker: int = 0, workers: int = 1) -> Iterator[PackedPairs]:
         """`shape` counts all workers' replicas. Each worker gathers its own stretch of an update's rows."""
         share = shape.total_rows // workers
         while not self.is_finished:
             before = self._skip(worker * share)
             rows = self.take(share)
             after = self._skip((workers - 1 - worker) * share)
-            yield Batch(
+            yield PackedPairs(
                 rows.reshape(shape.replicas // workers, shape.micro_batches, shape.rows, *rows.shape[1:]),
                 int(np.count_nonzero(rows[:, Plane.SOURCE_SEGMENTS])) + before[0] + after[0],
                 int(np.count_nonzero(rows[:, Plane.TARGET_SEGMENTS])) + before[1] + after[1],

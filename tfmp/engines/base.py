@@ -14,8 +14,14 @@ from tfmp.errors import OutOfMemoryError
 
 Tensor = Any
 Group = dict[str, Tensor]
-State = dict[str, Group]  # all float32, but for this group, which follows from the others and is never stored:
+State = dict[str, Group]  # a checkpoint holds all but this group, which follows from the others:
 WORKING_COPIES = "working_copies"
+LOSS = ""  # its name among the sums, which no gradient has
+Shape = tuple[int, ...]
+Layout = dict[str, tuple[Shape, str]]  # each sum's shape, and the dtype in which the replicas add it up
+# An update's micro-batches. Each is a tree of arrays, and those of one shape make a stack, whose arrays are
+# [this machine's replicas, micro-batches, ...]. There is one stack, but for the short end of an epoch.
+Stacks = list[Any]
 CompilerOptions = dict[str, bool | int]  # XLA's, on a GPU
 # Outside the training step and the search, trying out kernels for each matmul takes far longer than it saves.
 QUICK_TO_COMPILE: CompilerOptions = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
@@ -24,34 +30,37 @@ QUICK_TO_COMPILE: CompilerOptions = {"xla_gpu_enable_triton_gemm": False, "xla_g
 class Program(Protocol):
     """A training step as two pure functions."""
 
-    def compiler_options(self, batch_tokens: int) -> CompilerOptions:
-        """For a step whose micro-batches have that many tokens a side."""
+    def compiler_options(self, shapes: Sequence[Shape]) -> CompilerOptions:
+        """For a step whose stacks have arrays that end in those shapes."""
 
     def differentiated(self, state: State) -> Group:
-        """The tensors that `loss` takes first, and that `update` gets the gradients of.
+        """The tensors that `loss` takes first."""
 
-        They are in about the order in which `loss` first reads them, and are summed across replicas in the reverse.
+    def summed(self) -> Layout:
+        """The loss, the tallies and then the gradients, in about the order in which `loss` first reads their tensors.
+
+        They are summed across replicas in the reverse.
         """
 
-    def summed_in(self, name: str) -> str:
-        """The dtype in which that tensor's gradient is summed across replicas."""
+    def loss(self, weights: Group, state: State, micro_batch: Any, scalars: Tensor) -> tuple[Tensor, Group]:
+        """One micro-batch's part of the loss, and its tallies: any other float32 tensors that are to be summed."""
 
-    def loss(self, weights: Group, state: State, rows: Tensor, scalars: Tensor) -> Tensor:
-        """One micro-batch's part of the loss. The parts of all micro-batches and replicas are summed."""
-
-    def update(self, state: State, gradients: Group, loss: Tensor, scalars: Tensor) -> tuple[State, Tensor]:
-        """The next state and a vector of metrics, from the summed gradients and loss."""
+    def update(self, state: State, sums: Group, scalars: Tensor) -> tuple[State, Tensor]:
+        """The next state and a vector of metrics, from the sums over all micro-batches and replicas."""
 
 
 class Trainer(ABC):
     """A program and its state on the devices."""
 
     @abstractmethod
-    def stage(self, batches: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[Any]:
-        """Sends steps' rows [replicas, micro-batches, rows, planes, width] and scalars to this machine's devices.
+    def pack(self, steps: Sequence[tuple[Stacks, np.ndarray]]) -> Callable[[], list[Any]]:
+        """Does the host's part of staging steps of one shape, each with its scalars. The function sends them.
 
-        Any thread may call it. It may wait for the queued steps, so give it many steps at once.
+        Any thread may call either. Sending may wait for the queued steps, so give it many steps at once.
         """
+
+    def stage(self, stacks: Stacks, scalars: np.ndarray) -> Any:
+        return self.pack([(stacks, scalars)])()[0]
 
     @abstractmethod
     def prepare(self, staged: Any) -> None:
@@ -73,6 +82,10 @@ class Trainer(ABC):
         """Part of the state, on the device. Valid until the next step."""
 
     @abstractmethod
+    def assign(self, state: State) -> None:
+        """Replaces those entries on every replica. Every worker calls it alike."""
+
+    @abstractmethod
     def read_state(self) -> dict[str, dict[str, np.ndarray]]:
         """What a checkpoint holds."""
 
@@ -86,11 +99,6 @@ class Trainer(ABC):
     @abstractmethod
     def optimized_hlo(self, staged: Any) -> str:
         """Of each program that the step runs, one after the other. Empty where XLA is off."""
-
-
-def batch_tokens_of(rows: Tensor) -> int:
-    """The tokens a side in one micro-batch of staged rows."""
-    return rows.shape[-3] * rows.shape[-1]
 
 
 class Engine(ABC):
@@ -142,6 +150,14 @@ class Engine(ABC):
     @abstractmethod
     def with_gradients(self, function: Callable[..., Tensor]) -> Callable[..., Any]:
         """From f(*inputs) to g(upstream, *inputs), which gives f's output and the inputs' gradients."""
+
+    @abstractmethod
+    def trace(self, function: Callable[..., Any], *arrays: Any) -> list[str]:
+        """Calls it on stand-ins for the nests of arrays. Returns the framework's own variables that it reached for."""
+
+    @abstractmethod
+    def on_host(self) -> AbstractContextManager[Any]:
+        """Tensors that are made in the block take none of a GPU's memory."""
 
     @abstractmethod
     def name_scope(self, name: str) -> AbstractContextManager[Any]:

@@ -1,9 +1,10 @@
-"""Imports a large library in about half the time."""
+"""Keeps Python's garbage collector off a framework's many objects, which halves the time to import it."""
 
 import gc
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 def import_quickly(module: str, without: Sequence[str]) -> None:
@@ -19,3 +20,14 @@ def import_quickly(module: str, without: Sequence[str]) -> None:
         gc.freeze()
         if was_collecting:
             gc.enable()
+
+
+@contextmanager
+def sparing_garbage_collection() -> Iterator[None]:
+    """Python stops for a quarter of a second to look through a framework's objects. In the block it skips those."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

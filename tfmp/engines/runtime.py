@@ -34,6 +34,11 @@ class Runtime:
         return self.xla or self.xla_for_training
 
     @property
+    def can_sum_bfloat16(self) -> bool:
+        """Outside XLA, TensorFlow's all-reduce on GPUs has no kernel for it."""
+        return self.trains_with_xla or self.device == "cpu"
+
+    @property
     def all_replicas(self) -> int:
         """On all machines."""
         return self.replicas * (len(self.peers.addresses) if self.peers else 1)

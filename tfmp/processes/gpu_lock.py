@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tfmp.engines import Runtime
-from tfmp.training.metrics.throughput import sparing_garbage_collection
+from tfmp.engines.importing import sparing_garbage_collection
 
 
 @dataclass(frozen=True)

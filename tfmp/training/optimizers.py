@@ -1,11 +1,8 @@
-"""One update, as a pure function: unscale, test, clip, and AdamW or Muon.
+"""AdamW and Muon, as pure functions of weights that describe themselves. Keras's own are the oracles in the tests."""
 
-Keras's optimizers are not used because under MirroredStrategy they clip before the sum and look for
-overflow on one replica only. Keras's AdamW and Muon are the oracles in the tests.
-"""
-
+import math
+from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
 import numpy as np
 from keras import ops
@@ -13,110 +10,98 @@ from keras import ops
 from tfmp.checkpoints.store import Arrays
 from tfmp.config import OptimizerConfig
 from tfmp.engines.base import Group, State, Tensor
-from tfmp.kernels.bridges import bridge
 from tfmp.layers.weights import WeightSpec
-from tfmp.training.step.loss_scale import StaticScale
-from tfmp.training.step.muon import next_momenta_and_steps
 
 _MUON_MOMENTUM = "muon_momentum"
+MOMENTUM = 0.95
+_ROUNDS = 5
+# Jordan's quintic, which raises small singular values fastest and leaves them between about 0.7 and 1.2.
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
+_SMALLEST_NORM = 1e-7
+_ADAM_STEP_SIZE = 0.2  # the root mean square of AdamW's steps, which these are scaled to match (Liu et al., 2025)
 
 
-class StepMetrics(NamedTuple):
-    loss: Tensor
-    grad_norm: Tensor  # before clipping
-    loss_scale: Tensor
-    is_finite: Tensor
+class Optimizer:
+    def __init__(self, settings: OptimizerConfig, specs: Mapping[str, WeightSpec], matmul_dtype: str) -> None:
+        self._settings, self._specs, self._matmul_dtype = settings, specs, matmul_dtype
 
+    def uses_muon(self, name: str) -> bool:
+        return self._settings.name == "muon" and self._specs[name].is_dense_matrix
 
-def complete_state(
-    stored: dict[str, Arrays],
-    specs: Mapping[str, WeightSpec],
-    optimizer: OptimizerConfig,
-    scaler: StaticScale,
-    frozen: Collection[str] = (),
-) -> State:
-    """Keeps what `stored` has of the state that these settings need, and starts the rest afresh."""
-    weights = stored["weights"]
-    state = {"weights": weights}
-    trained = [name for name in weights if name not in frozen]
-    by_muon = [name for name in trained if optimizer.name == "muon" and specs[name].is_dense_matrix]
-    by_adam = [name for name in trained if name not in by_muon]
-    for moment, names in {"adam_mean": by_adam, "adam_square": by_adam, _MUON_MOMENTUM: by_muon}.items():
-        kept = stored.get(moment, {})
-        if names:
-            state[moment] = {
-                name: kept[name] if name in kept else np.zeros(weights[name].shape, np.float32) for name in names
-            }
-    if optimizer.ema_decay:
-        state["ema"] = stored.get("ema") or {name: w.copy() for name, w in weights.items()}
-    scalars = stored.get("scalars", {})
-    state["scalars"] = {
-        name: np.asarray(scalars.get(name, initial), np.float32)
-        for name, initial in ({"updates": 0.0} | scaler.initial_state).items()
-    }
-    return state
+    def initial_state(self, stored: dict[str, Arrays], frozen: Collection[str] = ()) -> State:
+        """Keeps what `stored` has of the state that these settings need, and starts the rest afresh."""
+        weights = stored["weights"]
+        state = {"weights": weights}
+        trained = [name for name in weights if name not in frozen]
+        by_muon = list(filter(self.uses_muon, trained))
+        by_adam = [name for name in trained if name not in by_muon]
+        for moment, names in {"adam_mean": by_adam, "adam_square": by_adam, _MUON_MOMENTUM: by_muon}.items():
+            kept = stored.get(moment, {})
+            if names:
+                state[moment] = {
+                    name: kept[name] if name in kept else np.zeros(weights[name].shape, np.float32) for name in names
+                }
+        if self._settings.ema_decay:
+            state["ema"] = stored.get("ema") or {name: w.copy() for name, w in weights.items()}
+        return state | {"scalars": {"updates": np.asarray(stored.get("scalars", {}).get("updates", 0), np.float32)}}
 
-
-def update(
-    state: State,
-    gradients: Group,
-    loss: Tensor,
-    rate: Tensor,
-    specs: Mapping[str, WeightSpec],
-    optimizer: OptimizerConfig,
-    scaler: StaticScale,
-    matmul_dtype: str = "float32",
-) -> tuple[State, StepMetrics]:
-    """`gradients` and `loss` are scaled, and summed over replicas. If not finite, only the scale changes.
-
-    A weight that has no gradient is frozen, and stays as it is.
-    """
-    scalars = state["scalars"]
-    scale = scaler.scale(scalars)
-    unscale = 1 / scale
-    gradients = {name: gradient * unscale for name, gradient in gradients.items()}
-    norm = _global_norm([gradients[name] for name in sorted(gradients)])  # one order, however the state was made
-    is_finite = ops.logical_and(ops.isfinite(norm), ops.isfinite(loss))
-    shrink = optimizer.clip_norm / ops.maximum(norm, optimizer.clip_norm) if optimizer.clip_norm else 1.0
-
-    updates = scalars["updates"] + 1
-    step_size = rate * ops.sqrt(_one_less_power(optimizer.beta2, updates)) / _one_less_power(optimizer.beta1, updates)
-    # Early on the average follows closely, so that it does not remember the random start.
-    ema_rate = 1 - ops.minimum(optimizer.ema_decay, (1 + updates) / (10 + updates))
-    clipped = {name: gradient * shrink for name, gradient in gradients.items()}
-    momenta, muon_steps = next_momenta_and_steps(state.get(_MUON_MOMENTUM, {}), clipped, matmul_dtype)
-    new: State = {group: {} for group in state}
-    for name, weight in state["weights"].items():
-        if name not in gradients:
-            for group in {"weights", "ema"} & state.keys():
-                new[group][name] = state[group][name]
-            continue
-        if name in momenta:
-            step, values = muon_steps[name] * (rate * optimizer.muon_rate_factor), {_MUON_MOMENTUM: momenta[name]}
-        else:
-            gradient, mean, square = clipped[name], state["adam_mean"][name], state["adam_square"][name]
-            mean = mean + (gradient - mean) * (1 - optimizer.beta1)
-            square = square + (gradient * gradient - square) * (1 - optimizer.beta2)
-            step = mean * step_size / (ops.sqrt(square) + optimizer.epsilon)
-            values = {"adam_mean": mean, "adam_square": square}
-        if optimizer.weight_decay and specs[name].is_decayed:
-            weight = weight - weight * (optimizer.weight_decay * rate)
-        values["weights"] = weight = weight - step
-        if "ema" in state:
-            values["ema"] = state["ema"][name] + (weight - state["ema"][name]) * ema_rate
-        for group, value in values.items():
-            new[group][name] = ops.where(is_finite, value, state[group][name])
-    new["scalars"] = scaler.adjust(scalars, is_finite, gradients)
-    new["scalars"]["updates"] = ops.where(is_finite, updates, scalars["updates"])
-    return new, StepMetrics(loss * unscale, norm, scale, ops.cast(is_finite, "float32"))
-
-
-def _global_norm(gradients: list[Tensor]) -> Tensor:
-    """The vectors and the matrices' row sums are summed as one, since a kernel for each costs more than its work."""
-    squares = [g * g if len(g.shape) == 1 else ops.reshape(ops.sum(g * g, axis=-1), (-1,)) for g in gradients]
-    (joined,) = bridge.optimization_barrier(ops.concatenate(squares))
-    return ops.sqrt(ops.sum(joined))
+    def apply(self, state: State, gradients: Group, norm: Tensor, rate: Tensor) -> State:
+        """The entries that change. A weight that has no gradient is frozen."""
+        settings, updates = self._settings, state["scalars"]["updates"] + 1
+        shrink = settings.clip_norm / ops.maximum(norm, settings.clip_norm) if settings.clip_norm else 1.0
+        step_size = rate * ops.sqrt(_one_less_power(settings.beta2, updates)) / _one_less_power(settings.beta1, updates)
+        # Early on the average follows closely, so that it does not remember the random start.
+        ema_rate = 1 - ops.minimum(settings.ema_decay, (1 + updates) / (10 + updates))
+        clipped = {name: gradient * shrink for name, gradient in gradients.items()}
+        momenta, muon_steps = next_momenta_and_steps(state.get(_MUON_MOMENTUM, {}), clipped, self._matmul_dtype)
+        new: State = defaultdict(dict, scalars={"updates": updates})
+        for name, gradient in clipped.items():
+            weight = state["weights"][name]
+            if name in momenta:
+                step, new[_MUON_MOMENTUM][name] = muon_steps[name] * (rate * settings.muon_rate_factor), momenta[name]
+            else:
+                mean, square = state["adam_mean"][name], state["adam_square"][name]
+                mean = new["adam_mean"][name] = mean + (gradient - mean) * (1 - settings.beta1)
+                square = new["adam_square"][name] = square + (gradient * gradient - square) * (1 - settings.beta2)
+                step = mean * step_size / (ops.sqrt(square) + settings.epsilon)
+            if settings.weight_decay and self._specs[name].is_decayed:
+                weight = weight - weight * (settings.weight_decay * rate)
+            weight = new["weights"][name] = weight - step
+            if "ema" in state:
+                new["ema"][name] = state["ema"][name] + (weight - state["ema"][name]) * ema_rate
+        return new
 
 
 def _one_less_power(base: float, exponent: Tensor) -> Tensor:
     return 1 - ops.power(ops.convert_to_tensor(base, "float32"), exponent)
+
+
+def next_momenta_and_steps(momenta: Group, gradients: Group, dtype: str) -> tuple[Group, Group]:
+    """Muon (Jordan et al., 2024): momentum whose singular values are all brought near 1.
+
+    The steps are for a rate of 1. Their matmuls are in `dtype`, one batch for each shape of matrix.
+    """
+    momenta = {name: MOMENTUM * momentum + gradients[name] for name, momentum in momenta.items()}
+    by_shape, steps = defaultdict(list), {}
+    for name in sorted(momenta):
+        by_shape[tuple(momenta[name].shape)].append(name)
+    for shape, names in by_shape.items():
+        ahead = [gradients[name] + MOMENTUM * momenta[name] for name in names]  # Nesterov's
+        # Normalised before the cast, since raw gradients lie below fp16's range.
+        batch = ops.stack([ops.cast(x / (ops.sqrt(ops.sum(x * x)) + _SMALLEST_NORM), dtype) for x in ahead])
+        for name, direction in zip(names, ops.unstack(_orthogonalized(batch)), strict=True):
+            steps[name] = ops.cast(direction, "float32") * (_ADAM_STEP_SIZE * math.sqrt(max(shape)))
+    return momenta, steps
+
+
+def _orthogonalized(x: Tensor) -> Tensor:
+    """Newton-Schulz on [matrices, rows, columns] of norm at most 1, through the Gram matrix of the shorter side."""
+    is_wide = x.shape[1] <= x.shape[2]
+    diagonal = _LINEAR * ops.eye(min(x.shape[1:]), dtype="float32")
+    for _ in range(_ROUNDS):
+        transposed = ops.swapaxes(x, 1, 2)
+        gram = ops.matmul(x, transposed) if is_wide else ops.matmul(transposed, x)
+        powers = _CUBIC * ops.cast(gram, "float32") + _QUINTIC * ops.cast(ops.matmul(gram, gram), "float32")
+        factor = ops.cast(diagonal + powers, x.dtype)
+        x = ops.matmul(factor, x) if is_wide else ops.matmul(x, factor)
+    return x

@@ -1,44 +1,34 @@
-"""Everything about a run that can be settled, or refused, before a framework loads."""
+"""What any run settles before a framework loads: where it starts, when it stops, and that its workers agree."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from tfmp.checkpoints.manifest import Manifest, Progress, Selection, architecture_of, with_defaults
-from tfmp.checkpoints.migrations import with_data_digests
+import tfmp
+from tfmp.checkpoints.manifest import Manifest, Progress, Selection
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.store import Arrays
-from tfmp.checkpoints.trained import require_match
 from tfmp.config import Config
-from tfmp.data.dataset import Dataset
-from tfmp.data.held_out import HeldOut
-from tfmp.data.identity import training_data_digest
-from tfmp.data.stream import Cursor
-from tfmp.data.tokenizer import Tokenizers
-from tfmp.errors import InputError
-from tfmp.files import digest_of
+from tfmp.distributed.process_group import ProcessGroup
+from tfmp.engines import Runtime
 from tfmp.logs import log
-from tfmp.tasks.seq2seq.base_model import inherited_weights
-from tfmp.tasks.seq2seq.inputs import prepare_training_data, read_eval_sets, require_training_data
-from tfmp.tasks.seq2seq.source_sample import require_language_codes, with_decoding_for
-from tfmp.tasks.seq2seq.tokenizer_choice import choose_tokenizers
-from tfmp.training.changes import describe_changes, refuse_another_base_model
+from tfmp.training.changes import flatten
 
 
 @dataclass
-class Plan:
+class Plan(ABC):
     config: Config
     run: RunDirectory
-    tokenizers: Tokenizers
-    dataset: Dataset
-    cache_folder: Path
-    eval_sets: list[HeldOut]  # none without --with_eval
     manifest: Manifest  # as of the step that the run starts from
-    stored: dict[str, Arrays] | None  # the state to start from, or None for random weights
+    stored: dict[str, Arrays] | None  # the state to start from, or None for new weights
     origin: str
+    evaluates: bool
 
     def reason_to_stop(self, progress: Progress | None = None) -> str | None:
         train, progress = self.config.train, progress or self.manifest.progress
-        if self.eval_sets and 0 < train.early_stopping.patience <= progress.selection.evaluations_without_gain:
+        if progress.stopped_by:
+            return f"the callback {progress.stopped_by} having stopped it"
+        if self.evaluates and 0 < train.early_stopping.patience <= progress.selection.evaluations_without_gain:
             return (
                 f"no gain in {train.eval_metric} for `train.early_stopping.patience` ({train.early_stopping.patience})"
             )
@@ -46,92 +36,44 @@ class Plan:
             return f"`train.max_epochs` ({train.max_epochs}) reached"
         return f"`train.max_steps` ({train.max_steps:,}) reached" if progress.step >= train.max_steps else None
 
-    def describe_data(self) -> str:
-        is_generated = any(corpus.generated for corpus in self.config.data.train)
-        text = self.dataset.describe_counts() + ("; this corpus is generated, not real text" if is_generated else "")
-        prefixes = dict.fromkeys(
-            repr(corpus.source_prefix) for corpus in self.config.data.train if corpus.source_prefix
-        )
-        return text + (f"; sources begin with {' or '.join(prefixes)}" if prefixes else "")
+    @abstractmethod
+    def write_setup(self) -> None: ...
+
+    def data_facts(self) -> dict[str, Any]:
+        """What all workers must find the same, by name."""
+        return {}
 
 
-def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Plan:
-    """Writes to the token cache only."""
-    if run.average_folder.is_dir() and not run.steps():
-        raise InputError(
-            f"{run.path} has only its average left, which cannot be resumed and which a new run would replace. "
-            f"Choose a new `model_dir`, with `train.init_from: {run.path}` to start from that average."
-        )
-    if run.steps():
-        refuse_another_base_model(run, config)
-    require_training_data(config)
-    eval_sets = read_eval_sets(config) if with_eval else []
-    checkpoint = run.newest_intact() if run.steps() else None
-    defaults = checkpoint.manifest.defaults if checkpoint else {}
-    config = with_defaults(config, defaults)
-    tokenizers = choose_tokenizers(config)
-    manifest = Manifest(architecture=architecture_of(config.model), tokenizer=tokenizers.digest, defaults=defaults)
-    stored, origin = None, "new"
-    if checkpoint:
-        require_match(checkpoint.folder, checkpoint.manifest, config.model, tokenizers)
-        stored, origin = checkpoint.state, f"resuming from step {checkpoint.manifest.progress.step:,}"
-    elif config.train.init_from:
-        weights, description = inherited_weights(config, tokenizers)
-        stored, origin = {"weights": weights}, f"new, with the weights of {description}"
-
-    if config.decoding.source_prefix and all(corpus.source_prefix is None for corpus in config.data.train):
-        log.warning(
-            f"Translating will put {config.decoding.source_prefix!r} before each source (`decoding.source_prefix`), "
-            "and no corpus has a `source_prefix`. Unless your text has it already, give the corpora that too."
-        )
-    data = prepare_training_data(config, tokenizers, eval_sets)
-    dataset = data.dataset
-    config = with_decoding_for(config, run.earlier_config() if checkpoint else None, dataset, tokenizers)
-    if not checkpoint:
-        require_language_codes(config, dataset, tokenizers, eval_sets)
-    if checkpoint:
-        before = with_data_digests(checkpoint.manifest, checkpoint.folder, run.earlier_config(), config.data, dataset)
-        manifest.progress = _resumed_progress(before, config, dataset)
-        origin += describe_changes(run, config)
-    if eval_sets:
-        manifest.progress.selection = _carried_over(manifest.progress.selection, config, eval_sets[0].records)
-        # What a base model could already do is the yardstick for what fine-tuning gains and forgets.
-        is_scored_first = bool(stored or eval_sets[0].corpus.name)
-        manifest.progress.is_evaluation_due |= is_scored_first and manifest.progress.step == 0
-    manifest.progress.is_evaluation_due &= bool(eval_sets)
-    manifest.progress.selection.is_outdated = not eval_sets
-    manifest.data, manifest.corpora, manifest.seed = dataset.digest, training_data_digest(config.data), config.seed
-    return Plan(config, run, tokenizers, dataset, data.cache_folder, eval_sets, manifest, stored, origin)
-
-
-def _resumed_progress(manifest: Manifest, config: Config, dataset: Dataset) -> Progress:
-    progress = manifest.progress
-    if manifest.data is None or (manifest.data, manifest.seed) == (dataset.digest, config.seed):
-        return progress
-    if (manifest.corpora, manifest.seed) == (training_data_digest(config.data), config.seed):
-        log.warning(
-            "The training files are unchanged, but they are now read or filtered otherwise, by a newer tfmp or for "
-            "another `data.eval`. The run keeps its weights and its step, and begins its current epoch again."
-        )
-        cursor = Cursor(epoch=progress.cursor.epoch, rows_taken=progress.cursor.rows_taken)
-        return progress.model_copy(update={"cursor": cursor})
-    if manifest.seed != config.seed:
-        change = f"`seed` is {config.seed}, and this run has used {manifest.seed}"
-    else:
-        change = "The training data (its text, weights, filters or length limits) is not what this run has trained on"
-    if not config.data.allow_change:
-        raise InputError(
-            f"{change}, so it cannot resume exactly. Undo the change; or pass --set data.allow_change=true "
-            "to go on from the start of the new data; or fine-tune in a new `model_dir` with `train.init_from`."
-        )
-    log.warning(f"{change}. Going on from the start of the data, as `data.allow_change` permits.")
-    return progress.model_copy(update={"cursor": Cursor(rows_taken=progress.cursor.rows_taken)})
-
-
-def _carried_over(selection: Selection, config: Config, eval_pairs: list[tuple[str, str]]) -> Selection:
-    judged_by = digest_of([config.train.eval_metric, eval_pairs])
+def carried_over(selection: Selection, judged_by: str) -> Selection:
+    """`judged_by` is a digest of the metric and the evaluation set."""
     if selection.judged_by == judged_by:
         return selection
     if selection.judged_by is not None:
         log.warning("The evaluation set or metric changed, so the best score and the patience start anew.")
     return Selection(judged_by=judged_by)
+
+
+def require_same_settings(process_group: ProcessGroup, config: Config, runtime: Runtime, with_eval: bool) -> None:
+    """These also decide the batch's shape. Paths to data may differ, since its content is compared."""
+    keys = flatten(config.model_dump(mode="json", exclude={"model_dir", "data", "decoding"}))
+    keys |= {name: value for name, value in asdict(runtime).items() if name in keys}
+    keys["num_gpus"] = runtime.replicas
+    facts = {"tfmp's version": tfmp.__version__, "--with_eval": with_eval}
+    process_group.require_same(
+        facts | {f"`{key}`": value for key, value in keys.items()},
+        "Give every worker the same version, config and flags.",
+    )
+
+
+def require_same_start(process_group: ProcessGroup, plan: Plan) -> None:
+    progress = plan.manifest.progress
+    process_group.require_same(
+        {"the step to start from": progress.step}, "Put `model_dir` on a file system that all workers share."
+    )
+    process_group.require_same(
+        plan.data_facts(),
+        "Give every worker the same files, and share TFMP_CACHE_DIR or set `data.sentencepiece_model`.",
+    )
+    process_group.require_same(
+        {"the checkpoint's progress": progress.model_dump_json()}, "Give every worker the same `model_dir`."
+    )

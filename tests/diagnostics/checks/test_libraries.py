@@ -12,7 +12,8 @@ import pytest
 from tests.diagnostics.benchmarks.made_up import GPU, gpu_query_of
 from tests.support import tiny_config
 from tfmp.api import check as checking
-from tfmp.api.startup import Startup
+from tfmp.api.startup import TrainOptions
+from tfmp.api.train_seq2seq import Seq2SeqStartup
 from tfmp.distributed.process_group import ProcessGroup
 from tfmp.errors import CrashError, HardwareError
 from tfmp.hardware import nvml
@@ -82,7 +83,9 @@ def test_check_and_train_give_that_verdict_without_starting_a_framework(monkeypa
     report = checking.check_config(tiny_config("device=gpu"), True, True)
     assert [(check.name, check.status) for check in report.checks] == [("build", "fail")]
     with pytest.raises(HardwareError, match="nvidia-cudnn-cu12<9"):
-        Startup(tiny_config(), GPU, crashing(nvml.query_gpus(), AssertionError()), ProcessGroup(), checks=True)
+        Seq2SeqStartup(
+            tiny_config(), TrainOptions(), GPU, crashing(nvml.query_gpus(), AssertionError()), ProcessGroup()
+        )
 
 
 @pytest.mark.parametrize("kind", [CrashError, RuntimeError])

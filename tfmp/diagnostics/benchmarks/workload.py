@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.trained import run_folder
@@ -20,6 +20,9 @@ from tfmp.precisions import PRECISIONS
 from tfmp.tasks.seq2seq.inputs import prepare_training_data
 from tfmp.tasks.seq2seq.tokenizer_choice import choose_tokenizers
 from tfmp.training.kernel_choice import KernelChoice
+
+if TYPE_CHECKING:
+    from tfmp.tasks.seq2seq.task import Seq2SeqTask
 
 _LARGEST_ON_CPU = 4096  # a host that runs out of memory kills the process, so it is not probed for its limit
 
@@ -50,10 +53,18 @@ class Workload:
     def memory_remedy(self) -> str:
         return self.shape.memory_remedy
 
-    def start(self, engine: Engine) -> Step:
-        from tfmp.diagnostics.benchmarks.translation_step import TranslationStep
+    def task(self, dataset: Dataset) -> "Seq2SeqTask":
+        """Imports Keras."""
+        from tfmp.tasks.seq2seq.task import Seq2SeqTask
 
-        return TranslationStep(engine, self)
+        return Seq2SeqTask(self.config, self.runtime, self.vocabulary, dataset, self.shape, self.kernels)
+
+    def start(self, engine: Engine) -> Step:
+        from tfmp.diagnostics.benchmarks.task_step import TaskStep
+
+        endless = self.config.train.model_copy(update={"max_epochs": None})
+        timed = replace(self, config=self.config.model_copy(update={"train": endless}), runtime=engine.runtime)
+        return TaskStep(engine, timed.task(self.dataset()))
 
     def dataset(self) -> Dataset:
         if self.cache_folder:

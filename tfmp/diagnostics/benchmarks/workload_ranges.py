@@ -36,7 +36,7 @@ def _measure(
 ) -> dict[str, ValueRanges]:
     with engine_for(workload, memory_share) as engine, memory_share.compiling():
         from tfmp.models.model import build_model
-        from tfmp.training.step.ranges import ranges_on_rows
+        from tfmp.tasks.seq2seq.task import ranges_on_rows
 
         config = workload.config
         batch = next(RowStream(workload.dataset(), config.seed, Cursor()).batches(workload.shape))

@@ -138,6 +138,13 @@ class JaxEngine(Engine):
 
         return both
 
+    def trace(self, function: Callable[..., Any], *arrays: Any) -> list[str]:
+        jax.eval_shape(function, *arrays)
+        return []
+
+    def on_host(self) -> AbstractContextManager[Any]:
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
+
     def name_scope(self, name: str) -> AbstractContextManager[Any]:
         return jax.named_scope(name)
 

@@ -1,6 +1,7 @@
 """A training step in JAX: the batch sharded over replicas, the state copied on each."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tfmp.engines.base import WORKING_COPIES, CompilerOptions, Group, Program, State, Tensor, Trainer, batch_tokens_of
-from tfmp.engines.buckets import Buckets
+from tfmp.engines.base import LOSS, WORKING_COPIES, CompilerOptions, Group, Program, Stacks, State, Tensor, Trainer
 from tfmp.engines.facts import Inspection
 from tfmp.engines.jax.inspection import inspect_function
-from tfmp.engines.overlap import OVERLAPPING, overlapped_sums
+from tfmp.engines.summing import OVERLAPPING, Buckets, added, over_micro_batches, overlapped_sums, shapes_of
 
+_QUEUED_BYTES = 2**29  # of the batches of queued steps, on each device
 _AXIS = "replicas"
 _EVERYWHERE, _SPLIT = PartitionSpec(), PartitionSpec(_AXIS)
 
@@ -31,51 +32,46 @@ class JaxTrainer(Trainer):
         self._program = program
         self._mesh = Mesh(np.array(devices), (_AXIS,))
         self._state = self._place(state, _EVERYWHERE)
-        self._last_metrics: Tensor | None = None
+        self._queued: deque[Tensor] = deque()  # each step's metrics
         self._traces = 0
         self._for_devices = for_devices
-        self._steps: dict[int, Any] = {}
+        self._steps: dict[Any, Any] = {}
         self._overlaps = len(devices) > 1 and devices[0].platform != "cpu"
 
     def step_function(self, staged: Any) -> Any:
         """Takes the state and `staged`. Each size of micro-batch has its own, for its compiler options."""
-        tokens = batch_tokens_of(staged[0])
-        if tokens not in self._steps:
-            options = self._program.compiler_options(tokens) | (OVERLAPPING if self._overlaps else {})
+        shapes = shapes_of(staged[0])
+        if shapes not in self._steps:
+            options = self._program.compiler_options(shapes) | (OVERLAPPING if self._overlaps else {})
             specs = (_EVERYWHERE, _SPLIT, _EVERYWHERE)
             # Unchecked, because the check makes autodiff sum across replicas after every micro-batch.
             step = jax.shard_map(
                 self._replica_step, mesh=self._mesh, in_specs=specs, out_specs=_EVERYWHERE, check_vma=False
             )
-            self._steps[tokens] = jax.jit(step, donate_argnums=0, compiler_options=self._for_devices(options))
-        return self._steps[tokens]
+            self._steps[shapes] = jax.jit(step, donate_argnums=0, compiler_options=self._for_devices(options))
+        return self._steps[shapes]
 
-    def _replica_step(self, state: State, rows: Tensor, scalars: Tensor) -> tuple[State, Tensor]:
+    def _replica_step(self, state: State, stacks: Stacks, scalars: Tensor) -> tuple[State, Tensor]:
         self._traces += 1
-        (micro_batches,) = rows
-        weights = self._program.differentiated(state)
+        weights, layout = self._program.differentiated(state), self._program.summed()
 
-        def differentiate(micro_batch: Tensor) -> tuple[Tensor, Group]:
-            return jax.value_and_grad(self._program.loss)(weights, state, micro_batch, scalars)
+        def part_of(micro_batch: Any) -> Group:
+            differentiate = jax.value_and_grad(self._program.loss, has_aux=True)
+            (loss, tallies), gradients = differentiate(weights, state, micro_batch, scalars)
+            return {LOSS: loss} | tallies | gradients
 
-        def accumulate(total: Any, micro_batch: Tensor) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, total, differentiate(micro_batch)), None
+        def loop(total: Group, stack: Any, count: int) -> Group:
+            first = jax.tree.map(lambda x: x[:count], stack)
+            return jax.lax.scan(lambda total, micro_batch: (added(total, part_of(micro_batch)), None), total, first)[0]
 
-        if len(micro_batches) == 1:
-            total = differentiate(micro_batches[0])
-        else:
-            nothing = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, weights))
-            total, _ = jax.lax.scan(accumulate, nothing, micro_batches[:-1] if self._overlaps else micro_batches)
-            if self._overlaps:  # outside the loop, so that the sums can start during its backward pass
-                total, _ = accumulate(*jax.lax.optimization_barrier((total, micro_batches[-1])))
+        sums = over_micro_batches(jax.tree.map(lambda x: x[0], stacks), layout, part_of, loop, self._overlaps)
         waited = []
         if self._mesh.size > 1:
-            buckets, all_reduce = Buckets(self._program, weights), functools.partial(jax.lax.psum, axis_name=_AXIS)
-            joined = buckets.join(*total)
-            sums, *waited = overlapped_sums(joined, all_reduce) if self._overlaps else [all_reduce(joined)]
-            total = buckets.split(sums)
-        loss, gradients = total
-        state, metrics = self._program.update(state, gradients, loss, scalars)
+            buckets, all_reduce = Buckets(layout), functools.partial(jax.lax.psum, axis_name=_AXIS)
+            joined = buckets.join(sums)
+            joined, *waited = overlapped_sums(joined, all_reduce) if self._overlaps else [all_reduce(joined)]
+            sums = buckets.split(joined)
+        state, metrics = self._program.update(state, sums, scalars)
         return state, jnp.concatenate([metrics, *waited])
 
     def _place(self, arrays: Any, spec: PartitionSpec) -> Any:
@@ -85,8 +81,8 @@ class JaxTrainer(Trainer):
         # device_put wants every machine's rows, and compares them over the network.
         return jax.tree.map(lambda local: jax.make_array_from_process_local_data(sharding, local), arrays)
 
-    def stage(self, batches: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[Any]:
-        return [(self._place(rows, _SPLIT), self._place(scalars, _EVERYWHERE)) for rows, scalars in batches]
+    def pack(self, steps: Sequence[tuple[Stacks, np.ndarray]]) -> Callable[[], list[Any]]:
+        return lambda: [(self._place(stacks, _SPLIT), self._place(scalars, _EVERYWHERE)) for stacks, scalars in steps]
 
     def prepare(self, staged: Any) -> None:
         self._compiled(staged)
@@ -95,14 +91,22 @@ class JaxTrainer(Trainer):
         return self.step_function(staged).lower(self._state, *staged).compile()
 
     def step(self, staged: Any) -> Tensor:
-        self._state, self._last_metrics = self.step_function(staged)(self._state, *staged)
-        return self._last_metrics
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(staged)) // self._mesh.size
+        while self._queued and (self._queued[0].is_ready() or len(self._queued) > max(2, _QUEUED_BYTES // size)):
+            self._queued.popleft().block_until_ready()
+        self._state, metrics = self.step_function(staged)(self._state, *staged)
+        self._queued.append(metrics)
+        return metrics
 
     def is_busy(self) -> bool:
-        return self._last_metrics is not None and not self._last_metrics.is_ready()
+        return bool(self._queued) and not self._queued[-1].is_ready()
 
     def group(self, name: str, replica: int = 0) -> Group:
         return {key: value.addressable_data(replica) for key, value in self._state[name].items()}
+
+    def assign(self, state: State) -> None:
+        for name, group in self._place(state, _EVERYWHERE).items():
+            self._state[name] |= group
 
     def read_state(self) -> dict[str, dict[str, np.ndarray]]:
         state = jax.device_get({name: group for name, group in self._state.items() if name != WORKING_COPIES})

@@ -174,6 +174,14 @@ class TensorFlowEngine(Engine):
 
         return both
 
+    def trace(self, function: Callable[..., Any], *arrays: Any) -> list[str]:
+        specs = tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), arrays)
+        traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+        return [variable.name for variable in traced.variables]
+
+    def on_host(self) -> AbstractContextManager[Any]:
+        return tf.device("CPU:0")
+
     def name_scope(self, name: str) -> AbstractContextManager[Any]:
         return tf.name_scope(name)
 

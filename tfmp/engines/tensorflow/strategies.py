@@ -20,7 +20,9 @@ _GROUP_KEYS = 1_000_000  # and up, clear of the strategies' own
 @functools.cache
 def mirrored(devices: tuple[str, ...]) -> Any:
     """One for the process: a second strategy would reuse the first one's collective keys."""
-    return tf.distribute.MirroredStrategy(list(devices))
+    # Logical devices share their memory, so a ring of them would only copy more.
+    summing = None if has_own_gpus(devices) else tf.distribute.ReductionToOneDevice()
+    return tf.distribute.MirroredStrategy(list(devices), summing)
 
 
 def multi_worker(peers: Peers, gpus: int) -> Any:
@@ -38,8 +40,8 @@ def multi_worker(peers: Peers, gpus: int) -> Any:
     return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
 
 
-def can_sum_in_xla(devices: Sequence[str]) -> bool:
-    """TensorFlow's XLA has no all-reduce on a CPU, and takes logical GPUs that share a GPU for one."""
+def has_own_gpus(devices: Sequence[str]) -> bool:
+    """Only then can XLA sum: it has no all-reduce on a CPU, and takes logical GPUs that share a GPU for one."""
     return "GPU" in devices[0] and len(devices) <= len(tf.config.get_visible_devices("GPU"))
 
 

@@ -7,21 +7,25 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from keras import tree
 
-from tfmp.engines.base import WORKING_COPIES, Group, Program, State, Tensor, Trainer, batch_tokens_of
-from tfmp.engines.buckets import Buckets
+from tfmp.engines.base import LOSS, WORKING_COPIES, Group, Program, Stacks, State, Tensor, Trainer
 from tfmp.engines.facts import Inspection
-from tfmp.engines.overlap import OVERLAPPING, overlapped_sums
+from tfmp.engines.summing import OVERLAPPING, Buckets, added, over_micro_batches, overlapped_sums, shapes_of
 from tfmp.engines.tensorflow.inspection import inspect_function
-from tfmp.engines.tensorflow.strategies import ONLY_NCCL, can_sum_in_xla, sum_in_xla
+from tfmp.engines.tensorflow.strategies import ONLY_NCCL, has_own_gpus, sum_in_xla
 from tfmp.engines.tensorflow.xla_options import compiling_with
-from tfmp.kernels.bridges import bridge
 
 _FETCH_SECONDS = 0.001  # fetching the metrics of a step that has ended takes less
+_MOST_COPIES = 256  # at once
+
+
+class _Int32(NamedTuple):
+    bits: Tensor  # as float32
 
 
 class TensorFlowTrainer(Trainer):
@@ -34,12 +38,13 @@ class TensorFlowTrainer(Trainer):
         self._program = program
         self._strategy = strategy
         self._takes_options = xla and "GPU" in devices[0]
-        self._overlaps = bool(strategy) and xla and can_sum_in_xla(devices)
-        self._threads = ThreadPoolExecutor(2 * len(devices) + 1, "tfmp-copy")
+        self._overlaps = bool(strategy) and xla and has_own_gpus(devices)
+        self._threads = ThreadPoolExecutor(_MOST_COPIES, "tfmp-copy")
+        self._buckets = Buckets(program.summed())
         # Not mirrored variables, over which TensorFlow would trace the step again for each replica.
         self._variables = list(self._threads.map(functools.partial(_variables_on, state), devices))
         self.whole_step = self._compile(functools.partial(self._whole_step, self._variables[0]))
-        parts = [self._whole_step] if self._overlaps else [self._gradients_in_buckets, self._update_from_buckets]
+        parts = [self._whole_step] if self._overlaps else [self._sums_in_buckets, self._update_from_buckets]
         self._parts = list(map(self._compile, parts))
         self._step = tf.function(self._distributed_step, autograph=False)
         self._compiled_shapes: set[Any] = set()
@@ -49,75 +54,68 @@ class TensorFlowTrainer(Trainer):
     def _compile(self, function: Callable[..., Any]) -> Any:
         return tf.function(function, jit_compile=self._xla, autograph=False)
 
-    def _gradients(self, state: State, row_bits: Tensor, scalars: Tensor) -> tuple[Tensor, Group]:
-        micro_batches, weights = tf.bitcast(row_bits, tf.int32), self._program.differentiated(state)
+    def _sums(self, state: State, sent: Stacks, scalars: Tensor) -> Group:
+        stacks = tree.traverse(lambda x: tf.bitcast(x.bits, tf.int32) if isinstance(x, _Int32) else None, sent)
+        weights = self._program.differentiated(state)
 
-        def differentiate(weights: Group, rows: Tensor) -> tuple[Tensor, Group]:
+        def part_of(weights: Group, micro_batch: Any) -> Group:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(weights)
-                loss = self._program.loss(weights, state, rows, scalars)
+                loss, tallies = self._program.loss(weights, state, micro_batch, scalars)
+            gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
             # Dense, because an embedding's sparse gradient grows with every replica that is added to it.
-            return loss, tf.nest.map_structure(tf.convert_to_tensor, tape.gradient(loss, weights))
+            return {LOSS: loss} | tallies | tf.nest.map_structure(tf.convert_to_tensor, gradients)
 
-        def accumulate(index: Tensor, total: Any) -> tuple[Tensor, Any]:
-            # A gather's gradient is placed with its table by name, and all replicas' loops name an outer tensor alike.
-            own = tf.nest.map_structure(tf.identity, weights)
-            return index + 1, tf.nest.map_structure(tf.add, total, differentiate(own, micro_batches[index]))
+        def loop(total: Group, stack: Any, count: int) -> Group:
+            def add(index: Tensor, total: Group) -> tuple[Tensor, Group]:
+                # A gather's gradient is placed with its table by name, and all replicas name an outer tensor alike.
+                own = tf.nest.map_structure(tf.identity, weights)
+                return index + 1, added(total, part_of(own, tf.nest.map_structure(lambda x: x[index], stack)))
 
-        count = micro_batches.shape[0]
-        if count == 1:
-            return differentiate(weights, micro_batches[0])
-        nothing = (tf.zeros(()), tf.nest.map_structure(tf.zeros_like, weights))
-        # With one condition XLA knows the number of rounds. With two, the host would wait to be told after each.
-        _, total = tf.while_loop(
-            lambda *_: True, accumulate, (0, nothing), parallel_iterations=1, maximum_iterations=count - self._overlaps
-        )
-        if not self._overlaps:
-            return total
-        # The last is outside the loop, so that the sums can start during its backward pass.
-        *flat, rows = bridge.optimization_barrier(*tf.nest.flatten(total), micro_batches[-1])
-        return tf.nest.map_structure(tf.add, tf.nest.pack_sequence_as(total, flat), differentiate(weights, rows))
+            # With one condition XLA knows the number of rounds. With two, the host would wait to be told after each.
+            return tf.while_loop(lambda *_: True, add, (0, total), parallel_iterations=1, maximum_iterations=count)[1]
 
-    def _update(self, variables: State, loss: Tensor, gradients: Group, scalars: Tensor) -> Tensor:
+        layout = self._program.summed()
+        return over_micro_batches(stacks, layout, functools.partial(part_of, weights), loop, self._overlaps)
+
+    def _update(self, variables: State, sums: Group, scalars: Tensor) -> Tensor:
         """Assigns here, since assigning outside XLA would hold the state twice."""
-        state, metrics = self._program.update(_read(variables), gradients, loss, scalars)
+        state, metrics = self._program.update(_read(variables), sums, scalars)
         tf.nest.map_structure(lambda old, new: old.assign(new, read_value=False), variables, state)
         return metrics
 
-    def _buckets(self, variables: State) -> Buckets:
-        return Buckets(self._program, self._program.differentiated(variables))
-
-    def _whole_step(self, variables: State, row_bits: Tensor, scalars: Tensor) -> Tensor:
+    def _whole_step(self, variables: State, stacks: Stacks, scalars: Tensor) -> Tensor:
         if not self._overlaps:
-            return self._update(variables, *self._gradients(_read(variables), row_bits, scalars), scalars)
+            return self._update(variables, self._sums(_read(variables), stacks, scalars), scalars)
         all_reduce = functools.partial(sum_in_xla, self._strategy)
-        sums, waited = overlapped_sums(self._gradients_in_buckets(variables, row_bits, scalars), all_reduce)
+        sums, waited = overlapped_sums(self._sums_in_buckets(variables, stacks, scalars), all_reduce)
         return tf.concat([self._update_from_buckets(variables, sums, scalars), waited], 0)
 
-    def _gradients_in_buckets(self, variables: State, row_bits: Tensor, scalars: Tensor) -> list[Tensor]:
-        return self._buckets(variables).join(*self._gradients(_read(variables), row_bits, scalars))
+    def _sums_in_buckets(self, variables: State, stacks: Stacks, scalars: Tensor) -> list[Tensor]:
+        return self._buckets.join(self._sums(_read(variables), stacks, scalars))
 
     def _update_from_buckets(self, variables: State, sums: list[Tensor], scalars: Tensor) -> Tensor:
-        return self._update(variables, *self._buckets(variables).split(sums), scalars)
+        return self._update(variables, self._buckets.split(sums), scalars)
 
-    def _calls(self, row_bits: Tensor, scalars: Tensor, make: Callable[..., Tensor]) -> Iterator[tuple[Any, Any]]:
+    def _calls(self, stacks: Stacks, scalars: Tensor, make: Callable[..., Tensor]) -> Iterator[tuple[Any, Any]]:
         """A replica's programs and their arguments. `make` gives a stand-in for a sum, from its shape and dtype."""
         variables = self._variables[0]
-        yield self._parts[0], (variables, row_bits, scalars)
+        yield self._parts[0], (variables, stacks, scalars)
         for update in self._parts[1:]:
-            sums = [make([length], dtype) for dtype, length in self._buckets(variables).layout()]
-            yield update, (variables, sums, scalars)
+            yield update, (variables, [make([length], dtype) for dtype, length in self._buckets.sizes()], scalars)
 
-    def _distributed_step(self, rows: list[Tensor], scalars: list[Tensor]) -> Tensor:
+    def _distributed_step(self, stacks: list[Stacks], scalars: list[Tensor]) -> Tensor:
         if self._strategy is None:
             with tf.device(self._devices[0]):
-                return self.whole_step(rows[0], scalars[0])
-        calls = self._calls(tf.TensorSpec(rows[0].shape), tf.TensorSpec(scalars[0].shape), tf.TensorSpec)
-        first, *rest = (part.get_concrete_function(*given) for part, given in calls)
+                return self.whole_step(stacks[0], scalars[0])
+        specs = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), (stacks[0], scalars[0]))
+        first, *rest = (
+            part.get_concrete_function(*given) for part, given in self._calls(specs[0], specs[1], tf.TensorSpec)
+        )
 
         def replica_step(replica: int) -> Tensor:
             variables = self._variables[replica]
-            result = first(variables, rows[replica], scalars[replica])
+            result = first(variables, stacks[replica], scalars[replica])
             for update in rest:
                 all_reduce = tf.distribute.get_replica_context().all_reduce
                 sums = [all_reduce("sum", bucket) for bucket in result]  # singly, or all would be copied into one
@@ -125,22 +123,43 @@ class TensorFlowTrainer(Trainer):
             return result
 
         replicas = self._strategy.experimental_distribute_values_from_function(
-            lambda context: context.replica_id_in_sync_group % len(rows)
+            lambda context: context.replica_id_in_sync_group % len(stacks)
         )
         return self._strategy.experimental_local_results(self._strategy.run(replica_step, (replicas,)))[0]
 
-    def stage(self, batches: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[Any]:
+    def pack(self, steps: Sequence[tuple[Stacks, np.ndarray]]) -> Callable[[], list[Any]]:
         """Each copy to a GPU waits for all the steps that are queued, so there are few, and they wait together."""
 
-        def send(device: str, stacked: np.ndarray) -> list[Tensor]:
+        def on_host(arrays: Sequence[np.ndarray]) -> Tensor:
+            stacked = np.stack(arrays) if len(arrays) > 1 else arrays[0][None]
+            with tf.device("CPU:0"):
+                return tf.convert_to_tensor(stacked.view(np.float32) if stacked.dtype == np.int32 else stacked)
+
+        def send_one(device: str, stacked: Tensor) -> list[Tensor]:
             with tf.device(device):
                 return tf.unstack(tf.identity(stacked))
 
-        rows, scalars = (np.stack(parts) for parts in zip(*batches, strict=True))
-        row_bits = rows.view(np.float32).swapaxes(0, 1)
-        sent = [self._threads.map(send, self._devices, parts) for parts in (row_bits, [scalars] * len(row_bits))]
-        by_step = (map(list, zip(*by_device, strict=True)) for by_device in sent)
-        return list(zip(*by_step, strict=True))
+        by_leaf = list(zip(*(tree.flatten(stacks) for stacks, _ in steps), strict=True))
+        scalars = on_host([each for _, each in steps])
+        packed = [
+            [*(on_host([array[replica] for array in arrays]) for arrays in by_leaf), scalars]
+            for replica in range(len(self._devices))
+        ]
+        example, is_int32 = steps[0][0], [arrays[0].dtype == np.int32 for arrays in by_leaf]
+
+        def restored(*leaves: Tensor) -> tuple[Stacks, Tensor]:
+            marked = [_Int32(leaf) if mark else leaf for leaf, mark in zip(leaves[:-1], is_int32, strict=True)]
+            return tree.pack_sequence_as(example, marked), leaves[-1]
+
+        def send() -> list[Any]:
+            copies = [
+                self._threads.map(functools.partial(send_one, device), tensors)
+                for device, tensors in zip(self._devices, packed, strict=True)
+            ]
+            by_step = zip(*(map(restored, *leaves) for leaves in copies), strict=True)
+            return [tuple(map(list, zip(*by_device, strict=True))) for by_device in by_step]
+
+        return send
 
     def _entry(self, staged: Any) -> tuple[Any, Sequence[Any]]:
         """The function to call, and its arguments. One replica skips the outer one, which costs the host time."""
@@ -152,7 +171,7 @@ class TensorFlowTrainer(Trainer):
             function.get_concrete_function(*arguments)
 
     def step(self, staged: Any) -> Tensor:
-        (function, arguments), shape = self._entry(staged), tuple(staged[0][0].shape)
+        (function, arguments), shape = self._entry(staged), shapes_of(staged[0][0])
         with self._placed(), nullcontext() if shape in self._compiled_shapes else self._compiling(staged):
             self._last_metrics, self._fetching = function(*arguments), None
         self._compiled_shapes.add(shape)
@@ -162,7 +181,7 @@ class TensorFlowTrainer(Trainer):
         return nullcontext() if self._strategy else tf.device(self._devices[0])
 
     def _compiling(self, staged: Any) -> AbstractContextManager[None]:
-        options = self._program.compiler_options(batch_tokens_of(staged[0][0])) if self._takes_options else {}
+        options = self._program.compiler_options(shapes_of(staged[0][0])) if self._takes_options else {}
         return compiling_with(options | (OVERLAPPING | ONLY_NCCL if self._overlaps else {}))
 
     def is_busy(self) -> bool:
@@ -178,6 +197,13 @@ class TensorFlowTrainer(Trainer):
         with tf.device(self._devices[replica]):
             return {key: variable.read_value() for key, variable in self._variables[replica][name].items()}
 
+    def assign(self, state: State) -> None:
+        for device, variables in zip(self._devices, self._variables, strict=True):
+            with tf.device(device):
+                for group, values in state.items():
+                    for name, value in values.items():
+                        variables[group][name].assign(value, read_value=False)
+
     def read_state(self) -> dict[str, dict[str, np.ndarray]]:
         stored = (name for name in self._variables[0] if name != WORKING_COPIES)
         return {name: {key: np.array(value) for key, value in self.group(name).items()} for name in stored}
@@ -192,10 +218,10 @@ class TensorFlowTrainer(Trainer):
     def optimized_hlo(self, staged: Any) -> str:
         if not self._xla:
             return ""
-        row_bits, scalars = staged[0][0], staged[1][0]
+        stacks, scalars = staged[0][0], staged[1][0]
         with tf.device(self._devices[0]), self._compiling(staged):
-            alone = [(self.whole_step, (row_bits, scalars))]
-            calls = self._calls(row_bits, scalars, tf.zeros) if self._strategy else alone
+            alone = [(self.whole_step, (stacks, scalars))]
+            calls = self._calls(stacks, scalars, tf.zeros) if self._strategy else alone
             return "\n".join(part.experimental_get_compiler_ir(*given)("optimized_hlo") for part, given in calls)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tfmp.training.task import Remedies
+
 _INPUT_BOUND = 0.05
 _COMMUNICATION_BOUND = 0.15
 _ERRATIC_GAP = 0.35  # between mean and lowest utilisation
@@ -12,18 +14,20 @@ _FINDING_THE_SCALE = 15  # skips that a dynamic scale may need at the start
 _NO_GAIN = 1.05
 
 
-def symptoms(event: Mapping[str, Any], device: str, sums_in_16_bits: bool = False) -> Iterator[tuple[str, str]]:
+def symptoms(
+    event: Mapping[str, Any], device: str, keys: Remedies, sums_in_16_bits: bool = False
+) -> Iterator[tuple[str, str]]:
     """Pairs of a symptom's name and a message with its remedy."""
     is_input_bound = (event["input_wait"] or 0) > _INPUT_BOUND
     if is_input_bound:
         yield (
             "input",
             f"Input is the limit: the device waited for data {event['input_wait']:.0%} of the time. "
-            "Put the token cache on a local disk (TFMP_CACHE_DIR), and leave this job a free CPU core.",
+            f"{keys.slow_input}, and leave this job a free CPU core.",
         )
     if (event["communication_wait"] or 0) > _COMMUNICATION_BOUND:
         remedies = [] if sums_in_16_bits else ["set `train.reduce_in_16_bits: true`, which halves the traffic"]
-        remedies.append("raise `train.effective_batch_tokens`, as gradients are summed once an update")
+        remedies.append(f"raise {keys.update_key}, as gradients are summed once an update")
         if device == "gpu":
             remedies.append("look for a slow GPU, and for a slow link (`nvidia-smi topo -m`, NCCL_DEBUG=INFO)")
         yield (
@@ -44,7 +48,7 @@ def symptoms(event: Mapping[str, Any], device: str, sums_in_16_bits: bool = Fals
             yield (
                 "utilization",
                 f"GPU {gpu['index']}'s utilisation is erratic or low (mean {mean:.0%}, lowest {lowest:.0%}), and "
-                "input is not the cause: the host is slow to launch steps. Raise `train.batch_tokens` or "
+                f"input is not the cause: the host is slow to launch steps. Raise {keys.batch_key} or "
                 "`train.log_every`, and leave this job a free CPU core.",
             )
     settling = _FINDING_THE_SCALE if event["step"] == event["steps"] else 1
@@ -52,7 +56,7 @@ def symptoms(event: Mapping[str, Any], device: str, sums_in_16_bits: bool = Fals
         yield (
             "skipped",
             f"{event['skipped_steps']} of the last {event['steps']} steps overflowed and were skipped. Use "
-            "--precision bf16 if the GPU has it, or lower `optimizer.learning_rate` or a static "
+            f"--precision bf16 if the GPU has it, or lower {keys.learning_rate} or a static "
             "`optimizer.loss_scale`.",
         )
     speedup = event["speedup_vs_fp32"]
@@ -60,7 +64,7 @@ def symptoms(event: Mapping[str, Any], device: str, sums_in_16_bits: bool = Fals
         remedy = (
             "A CPU only emulates this precision; use fp32 here."
             if device == "cpu"
-            else "Raise `train.batch_tokens`, and run `tfmp check --config ...` to see where the time goes."
+            else f"Raise {keys.batch_key}, and run `{keys.check_command}` to see where the time goes."
         )
         verdict = "slower than" if speedup < 1 else "no faster than"
         yield "no_gain", f"This run is {verdict} fp32 ({speedup:.2f}x). {remedy}"

@@ -1,31 +1,34 @@
-"""The few lines that open a run, stating what is really in force."""
+"""The few lines that open and close a run, stating what is really in force."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+import tfmp
+from tfmp.checkpoints.manifest import Progress
 from tfmp.config import Config
-from tfmp.data.tokenizer import padded_vocabulary
 from tfmp.engines.choosing import visible_capabilities
 from tfmp.engines.facts import FrameworkFacts
 from tfmp.engines.runtime import Runtime
 from tfmp.hardware.nvml import GpuQuery
 from tfmp.hardware.peaks import accelerated_precisions
-from tfmp.training.step.program import TrainingStep
+from tfmp.logs import format_duration, format_gib, log
+from tfmp.training.plan import Plan
+from tfmp.training.step import TrainingStep
 
 
 def describe_step(step: TrainingStep, gpu_query: GpuQuery, mixed_reason: str) -> Iterator[str]:
-    engine, model, config = step.engine, step.program.model, step.program.config
+    engine, task, config = step.engine, step.task, step.task.config
     facts, runtime = engine.describe(), engine.runtime
     versions = ", ".join(f"{name} {version}" for name, version in facts.versions.items())
     yield f"Engine:    {versions}; XLA {'on' if runtime.trains_with_xla else 'off'}"
-    yield f"Kernels:   {step.kernel_choice}"
+    yield f"Kernels:   {task.kernel_choice}"
     yield f"Device:    {_describe_devices(runtime, facts, config)}"
     visible = len(visible_capabilities(gpu_query)) if runtime.device == "gpu" else 0
     if visible > runtime.replicas:
         yield f"Idle:      {visible - runtime.replicas} of the {visible} visible GPUs; --num_gpus all uses them"
     if runtime.all_replicas > 1 or config.train.reduce_in_16_bits:
         yield f"Replicas:  {_describe_replicas(step)}"
-    policy = model.dtype_policy
+    policy = task.policy
     precision = f"{runtime.precision}: Keras policy {policy.name}, {policy.variable_dtype} weights"
     if runtime.precision == "fp16":
         setting = config.optimizer.loss_scale
@@ -36,20 +39,41 @@ def describe_step(step: TrainingStep, gpu_query: GpuQuery, mixed_reason: str) ->
     if mixed_reason:
         precision += f"; chosen because {mixed_reason}"
     yield f"Precision: {precision}"
-    is_sum_rounded = config.train.reduce_in_16_bits and runtime.all_replicas > 1
+    is_sum_rounded = step.program.sum_dtype != "float32" and runtime.all_replicas > 1
     yield f"TF32:      {describe_tf32(runtime, engine.tf32_is_on(), facts, is_sum_rounded)}"
-    settings, vocab_size = config.model, model.target_vocab_size
-    padding = f" (padded to {padded:,})" if (padded := padded_vocabulary(vocab_size)) != vocab_size else ""
-    yield (
-        f"Model:     {settings.type}, {settings.encoder_layers}+{settings.decoder_layers} layers of "
-        f"{settings.hidden_size}, {sum(map(math.prod, model.weight_shapes().values())):,} weights, "
-        f"{vocab_size:,} target tokens{padding}"
-    )
-    if weight := config.train.rdrop_weight:
-        yield f"R-Drop:    weight {weight:g}; each batch runs twice, and tokens/s and MFU count it once"
-    if frozen := step.program.frozen:
-        count = sum(math.prod(shape) for name, shape in model.weight_shapes().items() if name in frozen)
-        yield f"Frozen:    {count:,} of those weights, in {', '.join(config.train.freeze)}"
+    yield from task.describe()
+
+
+def start_fields(step: TrainingStep, gpu_query: GpuQuery) -> dict[str, Any]:
+    runtime, facts = step.engine.runtime, step.engine.describe()
+    return {
+        "tfmp": tfmp.__version__,
+        "backend": runtime.backend,
+        "device": runtime.device,
+        "precision": runtime.precision,
+        "tf32": step.engine.tf32_is_on(),
+        "xla": runtime.trains_with_xla,
+        "kernels": str(step.task.kernel_choice),
+        "versions": facts.versions,
+        "gpu_names": [gpu.name for gpu in facts.gpus],
+        "driver": gpu_query.driver,
+    } | step.task.start_fields()
+
+
+def describe_end(step: TrainingStep, plan: Plan, progress: Progress, seconds_apart: Mapping[str, float]) -> None:
+    selection, metric = progress.selection, plan.config.train.eval_metric
+    before = next(iter(selection.at_start.values()), {}).get(metric)
+    if plan.evaluates and before is not None and selection.best_score is not None:
+        best = -selection.best_score if metric == "loss" else selection.best_score
+        if best > before if metric == "loss" else best < before:
+            log.warning(
+                f"No checkpoint is as good as the model was before training: the best {metric} is {best:.2f}, "
+                f"against {before:.2f} at step 0. Try a lower {step.task.remedies().learning_rate}."
+            )
+    times = {"training": progress.training_seconds, **seconds_apart}
+    spent = ", ".join(f"{activity} {format_duration(seconds)}" for activity, seconds in times.items())
+    memory = f"; peak memory {format_gib(peak)}" if (peak := step.engine.peak_memory()) else ""
+    log.info(f"Finished at step {progress.step:,}: {plan.reason_to_stop(progress)}. Time: {spent}{memory}")
 
 
 def describe_tf32(runtime: Runtime, is_on: bool, facts: FrameworkFacts, is_sum_rounded: bool) -> str:
@@ -71,7 +95,8 @@ def _describe_replicas(step: TrainingStep) -> str:
     text = f"{runtime.replicas}" + (f" on each of {len(runtime.peers.addresses)} workers" if runtime.peers else "")
     text += f"; gradients summed in {dtype}"
     if dtype == "float32":
-        return text
+        is_asked = step.task.config.train.reduce_in_16_bits
+        return text + (", as TensorFlow sums bfloat16 on GPUs only with XLA" if is_asked else "")
     return text + ("; the loss and fp8's ranges" if runtime.precision == "fp8" else "; the loss") + " summed in float32"
 
 

@@ -1,12 +1,17 @@
-"""Loss scaling for fp16: Backoff and LogMax, after OpenSeq2Seq, and a static scale."""
+"""What 16 bits need: fp16's loss scaling (Backoff and LogMax, after OpenSeq2Seq), and copies of the weight matrices."""
 
 import math
-from typing import ClassVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ClassVar
 
+import ml_dtypes
+import numpy as np
 from keras import ops
 
+from tfmp.checkpoints.store import Arrays
 from tfmp.engines.base import Group, Tensor
 
+_DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 SMALLEST, LARGEST, INITIAL = 1.0, 2.0**24, 2.0**14
 _LOG2_FP16_MAX = math.log2(65504)
 
@@ -88,3 +93,19 @@ def choose_scaler(precision: str, setting: str | float) -> StaticScale:
     if isinstance(setting, str):
         return {"backoff": Backoff, "logmax": LogMax}[setting](INITIAL)
     return StaticScale(setting)
+
+
+def working_copies(weights: Arrays, dtype: str) -> Arrays:
+    """The update writes the next ones on its way, which saves a pass to cast them."""
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(weights, pool.map(lambda weight: weight.astype(_DTYPES[dtype]), weights.values()), strict=True))
+
+
+def with_values_of(copies: Group, weights: Group) -> Group:
+    """Float32 tensors with the copies' values and the weights' gradients. XLA drops the cast there and back."""
+
+    @ops.custom_gradient
+    def replaced(weight: Tensor, copy: Tensor) -> Any:
+        return ops.cast(copy, "float32"), lambda upstream: (upstream, None)
+
+    return weights | {name: replaced(weights[name], copy) for name, copy in copies.items()}

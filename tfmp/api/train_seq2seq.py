@@ -1,0 +1,114 @@
+"""The start and the end of a translation run. The parts compile side by side, and each is timed alone."""
+
+import functools
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
+
+from tfmp.api import check as checking
+from tfmp.api.averaging import average_after_training
+from tfmp.api.startup import Startup, TrainOptions, fused_on_every_worker
+from tfmp.checkpoints.run_directory import RunDirectory
+from tfmp.config import Config
+from tfmp.data.identity import is_present
+from tfmp.data.stream import BatchShape
+from tfmp.diagnostics.benchmarks.autotune import Tuning
+from tfmp.diagnostics.benchmarks.baseline import Baseline
+from tfmp.diagnostics.benchmarks.memory import predicted_peak, state_bytes
+from tfmp.diagnostics.benchmarks.workload import Workload, expected_vocabulary
+from tfmp.diagnostics.checks.kernel_comparison import verified_kernels
+from tfmp.distributed.process_group import ProcessGroup
+from tfmp.engines import Runtime
+from tfmp.engines.opening import load_framework
+from tfmp.errors import InputError
+from tfmp.logs import log, waiting_for
+from tfmp.processes.background import in_background
+from tfmp.processes.side_by_side import SideBySide
+from tfmp.tasks.seq2seq.plan import Seq2SeqPlan, plan_run
+from tfmp.training.kernel_choice import KernelChoice, choose_kernels
+
+if TYPE_CHECKING:
+    from tfmp.tasks.seq2seq.task import Seq2SeqTask
+    from tfmp.training.step import TrainingStep
+    from tfmp.training.trainer import Preflight
+
+
+class Seq2SeqStartup(Startup[Seq2SeqPlan]):
+    def __init__(
+        self, config: Config, options: TrainOptions, runtime: Runtime, processes: SideBySide, workers: ProcessGroup
+    ) -> None:
+        choose_kernels(config, runtime, processes.gpu_query)  # refuses settings that cannot work, before any waiting
+        super().__init__(config, options, runtime, processes, workers)
+        self._expected = functools.cache(lambda: expected_vocabulary(config))
+        self._kernels = in_background(lambda: verified_kernels(config, runtime, self._expected(), processes))
+        if runtime.device == "gpu" and not all(is_present(corpus, config.data) for corpus in config.data.train):
+            self._passed_checks()  # a download can take hours
+
+    def plan(self, run: RunDirectory) -> Seq2SeqPlan:
+        with waiting_for("the data and the checkpoint" if run.steps() else "the data"):
+            return plan_run(self._config, run, self._options.with_eval)
+
+    def build(self, plan: Seq2SeqPlan) -> tuple["TrainingStep", "Preflight"]:
+        runtime, processes, workers = self._runtime, self._processes, self._workers
+        log.info(f"Data:      {plan.describe_data()}")
+        log.info(f"Tokenizer: {plan.tokenizers.describe()}")
+        workload = Workload.of(plan.config, runtime, plan.tokenizers.vocabulary, plan.cache_folder, workers.size)
+        with self._blaming_a_failed_check():
+            if self._options.check and runtime.precision == "fp16" and plan.stored and not plan.manifest.progress.step:
+                checking.require_fp16_range(workload, processes)
+            baseline = Baseline(workload, processes) if self._wants_baseline() else None
+            load_framework(runtime.backend)
+            workload = replace(workload, kernels=fused_on_every_worker(self._kernels_for(workload), workers))
+            tuning = Tuning(workload, processes, plan.run.path / "autotune.json") if workers.is_chief else None
+            loaded = self._load_beside_others(plan, tuning.likeliest) if tuning and workers.size == 1 else None
+        self._passed_checks()
+        workload = tuning.result() if tuning else workload
+        shape = BatchShape(**workers.from_chief(asdict(workload.shape)) | {"replicas": runtime.replicas * workers.size})
+        measured = baseline.result(workload.shape) if baseline else None
+        processes.close()  # a trial that autotune did not need may still hold memory
+        step, task = loaded or self._load(plan, workload)
+        task.shape = shape
+        from tfmp.tasks.seq2seq.validation import Validator
+        from tfmp.training.trainer import Preflight
+
+        evaluator = None
+        if plan.eval_sets and workers.is_chief:
+            evaluator = Validator(plan.eval_sets, plan.tokenizers, step, task.model)
+        return step, Preflight(processes.gpu_query, checks=self._passed_checks, baseline=measured, evaluator=evaluator)
+
+    def finish(self, plan: Seq2SeqPlan) -> None:
+        average_after_training(plan.run, self._config.train.average_last, self._runtime)
+
+    def _kernels_for(self, workload: Workload) -> KernelChoice:
+        """A small corpus or new characters give another vocabulary than was expected. The loss depends on it."""
+        with suppress(InputError):  # a base model or a file that is gone, where the run has its own copy
+            choice = self._kernels.result()
+            if self._expected().target_size == workload.vocabulary.target_size:
+                return choice
+        return verified_kernels(workload.config, self._runtime, workload.vocabulary, self._processes)
+
+    def _load_beside_others(self, plan: Seq2SeqPlan, likeliest: Workload) -> "tuple[TrainingStep, Seq2SeqTask] | None":
+        """Loads and traces the step while the others work, where the GPU has room for that."""
+        share = self._processes.share_for_caller(state_bytes(likeliest), predicted_peak(likeliest))
+        if share is None:
+            return None
+        with share.compiling():
+            runtime = replace(share.limit(self._runtime), shares_gpu=True)
+            step, task = self._load(plan, replace(likeliest, runtime=runtime))
+            with (
+                waiting_for("the training step to compile"),
+                step.engine.explaining_memory_errors(likeliest.memory_remedy),
+            ):
+                step.trainer.prepare(step.stage(task.empty_batch()).on_device)
+        return step, task
+
+    def _load(self, plan: Seq2SeqPlan, workload: Workload) -> "tuple[TrainingStep, Seq2SeqTask]":
+        with waiting_for("the model to load"):
+            engine = self._open_engine(workload.runtime)
+            from tfmp.training.step import TrainingStep
+
+            with engine.explaining_memory_errors(workload.memory_remedy):
+                task = replace(workload, runtime=engine.runtime).task(plan.dataset)
+                step = TrainingStep(engine, task, plan.stored)
+        plan.stored = None  # the devices hold it now
+        return step, task

@@ -1,1 +1,0 @@
-"""The training step: its loss, its update and their state."""
