@@ -32,6 +32,8 @@ IN_BLOCKS = {"attention_forward": 0, "attention_backward": 0, "long_attention_fo
 SMOOTH = {"relu_forward": 0, "relu_backward": 0, "smooth_forward": 2, "smooth_backward": 2}
 SELF_IN_BLOCKS = {name: 2 if name.startswith("long") else 1 for name in IN_BLOCKS}
 VARIANTS = {"": ((), {}), "t5": (T5, SELF_IN_BLOCKS | SMOOTH), "long": (LONG, IN_BLOCKS | SMOOTH)}
+ROTARY = ("model.positions=rotary", "model.kv_heads=4")
+VARIANTS |= {"rotary": (ROTARY, {}), "long_rotary": ((*LONG, *ROTARY), IN_BLOCKS | SMOOTH)}
 
 
 def lowered(backend, precision, capability, *settings):
@@ -81,8 +83,9 @@ def compile_with_the_options_of_several_gpus(backend):
 
 
 def main(backend, *cases):
-    """A case is a precision and a compute capability, as in bf16:9.0, and may end in :t5 or :long."""
-    for case in cases or ("bf16:9.0", "fp8:9.0", "bf16:8.0", "bf16:9.0:t5", "bf16:8.0:long"):
+    """A case is a precision and a compute capability, as in bf16:9.0, and may end in a variant, as in bf16:9.0:t5."""
+    variants = ("bf16:9.0:t5", "bf16:8.0:long", "bf16:9.0:rotary", "bf16:8.0:long_rotary")
+    for case in cases or ("bf16:9.0", "fp8:9.0", "bf16:8.0", *variants):
         precision, capability, variant = f"{case}:".split(":")[:3]
         settings, changed_launches = VARIANTS[variant]
         text = lowered(backend, precision, tuple(map(int, capability.split("."))), *settings)

@@ -19,6 +19,7 @@ TINY = FIXTURES / "tiny.yml"
 VOCABULARY = Vocabulary(101, 101, start_id=1)
 NO_DROPOUT = ("model.dropout=0", "model.attention_dropout=0", "model.ffn_dropout=0")
 LSTM = ("model.type=lstm", "model.ffn_size=null", "model.ffn_dropout=null")
+ROTARY_GROUPED = ("model.positions=rotary", "model.heads=4", "model.kv_heads=2", "model.head_size=16")
 T5 = (
     *("model.norm_type=rms", "model.positions=relative", "model.relative_buckets=8", "model.relative_max_distance=12"),
     *("model.bias=false", "model.head_size=6", "model.scale_attention=false", "model.scale_embeddings=false"),

@@ -77,6 +77,18 @@ def test_attention_in_blocks_and_smooth_activations_match_the_reference_in_fp32(
     assert_agree(ours, theirs, 2e-3, 0.02)
 
 
+@pytest.mark.parametrize("length", [128, 512], ids=["short rows", "long rows"])
+@pytest.mark.parametrize(("precision", "loss", "grad_norm"), [("bf16", 2e-3, 0.02), ("fp8", 0.01, 0.05)])
+def test_rotary_positions_and_grouped_heads_match_the_reference_in_fp32(
+    cli, tmp_path, length, precision, loss, grad_norm
+):
+    rate = f"optimizer.learning_rate={1e-7 if precision == 'fp8' else 3e-4}"
+    run = ("tfmp", rate, "model.positions=rotary", "model.kv_heads=2", f"data.max_length={length}")
+    (log, ours), (_, theirs) = train_each(cli, tmp_path, precision, run, (*run, "precision=fp32"))
+    assert ALL_FUSED in log
+    assert_agree(ours, theirs, loss, grad_norm)
+
+
 @pytest.mark.parametrize("capability", [(8, 0), (8, 6)], ids=["sm_80", "sm_86"])
 @pytest.mark.parametrize(
     ("precision", "settings"),

@@ -95,6 +95,8 @@ def test_paths_start_at_the_file_or_else_the_working_directory(load, tmp_path):
         ("{precision: tf32, tf32: false}", "conflicts"),
         ("{backend: jax, xla: false}", "always compiles"),
         ("model: {heads: 7}", "must divide"),
+        ("model: {kv_heads: 3}", "(3) must divide `model.heads`"),
+        ("model: {positions: rotary, head_size: 7}", "in pairs"),
         ("model: {type: lstm, ffn_size: 8}", "no effect on lstm"),
         ("train: {batch_tokens: 64}", "holds no row"),
         ("train: {batch_tokens: auto}", "effective_batch_tokens"),

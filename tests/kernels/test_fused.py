@@ -9,22 +9,15 @@ from keras import ops
 pytest.importorskip("triton")
 
 from tests.kernels import triton_interpreter
-from tests.steps import (
-    first_gradient,
-    make_step,
-    relative_error,
-    run_step,
-    some_rows,
-    stage,
-    with_program,
-)
-from tests.support import FLAN_T5, LSTM, tiny_config
+from tests.steps import first_gradient, make_step, relative_error, run_step, some_rows, stage, with_program
+from tests.support import FLAN_T5, LSTM, ROTARY_GROUPED, tiny_config
 from tfmp.diagnostics.checks import kernel_cases
 from tfmp.kernels.fp8 import INPUT, NORM_POWER, AmaxHistory
 from tfmp.kernels.fp8.casts import transpose
 from tfmp.kernels.fp8.history import initial_history
 from tfmp.kernels.fused import FusedKernels, visible_spans
 from tfmp.kernels.interface import (
+    QKV,
     Activation,
     AttentionMask,
     AttentionOptions,
@@ -34,6 +27,7 @@ from tfmp.kernels.interface import (
     OutputWeights,
 )
 from tfmp.kernels.reference import ReferenceKernels
+from tfmp.kernels.tensors import split_columns
 from tfmp.precisions import PRECISIONS
 
 pytestmark = pytest.mark.engine
@@ -72,6 +66,10 @@ def assert_matches_reference(engine, function, *inputs, kernels=None):
     assert max(relative_error(got, wanted) for got, wanted in zip(ours, theirs, strict=True)) < 2e-5
 
 
+def attend(kernels, inputs, last, options, mask, dropout):
+    return kernels.projection(kernels.attention(kernels.project_qkv(inputs, options), options, mask, dropout), last)
+
+
 @pytest.mark.parametrize(
     ("width", "kind", "dropout", "operation"),
     [
@@ -89,8 +87,13 @@ def test_attention(engine, width, kind, dropout, operation):
     def function(kernels, x, memory, kernel, bias, last):
         parts = [(x, slice(0, 32)), (memory, slice(32, 96))] if kind == "cross" else [(x + memory, slice(0, 96))]
         inputs = [(source, DenseWeights("", kernel[:, part] / 6, bias[part])) for source, part in parts]
-        return kernels.attention(
-            inputs, DenseWeights("", last, None), AttentionOptions(2, 0.25 if dropout else 0.4), mask, dropout
+        return attend(
+            kernels,
+            inputs,
+            DenseWeights("", last, None),
+            AttentionOptions(2, 2, 0.25 if dropout else 0.4),
+            mask,
+            dropout,
         )
 
     assert_matches_reference(
@@ -119,11 +122,33 @@ def test_attention_in_blocks(engine, width, head, kind, is_biased):
     def function(kernels, x, memory, kernel, bias, last, line=None):
         parts = [(x, slice(hidden)), (memory, slice(hidden, None))] if kind == "cross" else [(x + memory, slice(None))]
         inputs = [(source, DenseWeights("", kernel[:, part] / 4, bias[part])) for source, part in parts]
-        options = AttentionOptions(2, head**-0.5, line)
-        return kernels.attention(inputs, DenseWeights("", last, None), options, mask, DROPOUT)
+        options = AttentionOptions(2, 2, head**-0.5, line)
+        return attend(kernels, inputs, DenseWeights("", last, None), options, mask, DROPOUT)
 
     shapes = [(2, width, 8), (2, width, 8), (8, 3 * hidden), 3 * hidden, (hidden, 8), *[(2, 2 * width)] * is_biased]
     assert_matches_reference(engine, function, *normal(*shapes))
+
+
+@pytest.mark.parametrize(
+    ("width", "kv_heads", "parts", "is_biased"),
+    [(24, 2, 1, False), (24, 2, 2, False), (24, 1, 3, False), (70, 2, 1, True), (130, 2, 3, False)],
+)
+def test_grouped_heads(engine, width, kv_heads, parts, is_biased):
+    """With two of four, the queries' buffer is as wide as the keys' and values'. The last two cases run in blocks."""
+    segments, total = segments_of(width, [3, width // 2, 1, 7]), 16 * (4 + 2 * kv_heads)
+
+    def function(kernels, x, kernel, bias, line=None):
+        options = AttentionOptions(4, kv_heads, 0.25, line)
+        columns = [slice(64), slice(64, None)] if parts == 2 else [slice(None)]
+        inputs = [(x, DenseWeights("", kernel[:, part] / 3, bias[part])) for part in columns]
+        if parts == 3:
+            qkv = QKV(split_columns(kernels.projection(*inputs[0]), options.sizes(total)))
+        else:
+            qkv = kernels.project_qkv(inputs, options)
+        dropout = replace(DROPOUT, row_keys=DROPOUT.row_keys[:1])
+        return kernels.attention(qkv, options, AttentionMask(segments, segments, parts != 2), dropout)
+
+    assert_matches_reference(engine, function, *normal((1, width, 8), (8, total), total, *[(4, 2 * width)] * is_biased))
 
 
 def test_padding_that_sees_no_key_stays_finite_and_moves_nothing(engine):
@@ -132,8 +157,13 @@ def test_padding_that_sees_no_key_stays_finite_and_moves_nothing(engine):
 
     def function(kernels, x, memory, kernel, last):
         inputs = [(x, DenseWeights("", kernel[:, :16], None)), (memory, DenseWeights("", kernel[:, 16:] / 4, None))]
-        output = kernels.attention(
-            inputs, DenseWeights("", last, None), AttentionOptions(1, 0.25), AttentionMask(queries, keys), None
+        output = attend(
+            kernels,
+            inputs,
+            DenseWeights("", last, None),
+            AttentionOptions(1, 1, 0.25),
+            AttentionMask(queries, keys),
+            None,
         )
         return output * (queries > 0)[..., None].astype(np.float32)
 
@@ -212,6 +242,19 @@ def test_fp8_feed_forward_scales_each_tensor_and_measures_its_range(engine):
     np.testing.assert_allclose(seen[np.array([0, 1, 4])], [np.abs(inputs[i]).max() for i in (0, 1, 3)], rtol=1e-5)
 
 
+def test_an_fp8_dense_layer_alone_takes_a_matrix_and_needs_no_other_fused_operation(engine):
+    inputs, amax = normal((16, 32), (32, 48), 48), np.array([4, 4, 1], np.float32)
+
+    def function(kernels, x, kernel, bias):
+        return kernels.dense(x, DenseWeights("a", kernel, bias))
+
+    *ours, _ = values_and_gradients(
+        engine, lambda *x: function(fused("fp8 casts").in_fp8(AmaxHistory(x[-1], ["a"])), *x[:-1]), (*inputs, amax)
+    )
+    theirs = values_and_gradients(engine, lambda *x: function(ReferenceKernels(), *x), inputs)
+    assert 1e-3 < max(relative_error(got, wanted) for got, wanted in zip(ours, theirs, strict=True)) < 0.1
+
+
 def fused_step(engine, precision, *overrides, operations=()):
     step = make_step(engine, *overrides)
     with_program(step, kernels=fused(*operations))
@@ -256,10 +299,11 @@ def test_fp8_measures_its_ranges_in_a_skipped_step_and_then_trains(make_engine, 
         ((*FLAN_T5, "model.head_size=16", "train.fp8_output_layer=true"), ()),
         (("train.rdrop_weight=1", "train.fp8_output_layer=true"), ()),
         (LSTM, ()),
+        (ROTARY_GROUPED, ()),
         ((), ("norm",)),
         ((), ("attention", "activation")),
     ],
-    ids=["recomputed", "post-norm", "flan-t5", "r-drop", "lstm", "norm alone", "without the norm"],
+    ids=["recomputed", "post-norm", "flan-t5", "r-drop", "lstm", "rotary", "norm alone", "without the norm"],
 )
 def test_every_weight_s_gradient_has_its_true_scale_in_fp8(engine, fp8_from_float32, settings, operations):
     """A tensor that one kernel hands over in fp8, and the next does not expect, is off by a power of two."""
@@ -300,8 +344,12 @@ def test_fused_and_reference_operations_mix_and_are_recomputed(engine, reference
 
 
 @pytest.mark.slow("jax")
-def test_a_flan_t5_step_with_every_fused_kernel(engine):
-    settings = (*FLAN_T5, "model.head_size=16")
+@pytest.mark.parametrize(
+    "settings",
+    [(*FLAN_T5, "model.head_size=16"), pytest.param(ROTARY_GROUPED, marks=pytest.mark.slow)],
+    ids=["flan-t5", "rotary"],
+)
+def test_a_recomputed_step_with_every_fused_kernel(engine, settings):
     wanted = first_gradient(make_step(engine, *settings), some_rows())[1]
     step = fused_step(engine, "fp32", *settings, "train.recompute=true")
     ours = first_gradient(step, some_rows())[1]
@@ -313,7 +361,7 @@ def test_fused_attention_without_biases(engine):
 
     def function(kernels, x, kernel, last):
         layers = [(x, DenseWeights("", kernel / 9, None))], DenseWeights("", last, None)
-        return kernels.attention(*layers, AttentionOptions(2, 1.0), AttentionMask(segments, segments), DROPOUT)
+        return attend(kernels, *layers, AttentionOptions(2, 2, 1.0), AttentionMask(segments, segments), DROPOUT)
 
     assert_matches_reference(engine, function, *normal((2, 16, 24), (24, 96), (32, 24)))
 
@@ -365,3 +413,14 @@ def test_the_comparison_covers_a_position_bias_and_a_gate(make_engine, operation
     assert kernel_cases.faults_of(engine, config, fused(), [operation]) == {}
     faults = kernel_cases.faults_of(engine, config, FusedKernels(with_a_wrong_bias_gradient, OPERATIONS), [operation])
     assert "disagrees with the reference" in faults[operation]
+
+
+def test_the_comparison_covers_grouped_heads(make_engine):
+    def wrong_in_groups(description):
+        first, *others = triton_interpreter.launch(description)
+        return [first * 0.9 if description.constants["GROUP"] == 2 else first, *others]
+
+    config, engine = tiny_config(*ROTARY_GROUPED, "data.max_length=16"), make_engine("fp16")
+    assert kernel_cases.faults_of(engine, config, fused(), ["attention"]) == {}
+    faults = kernel_cases.faults_of(engine, config, FusedKernels(wrong_in_groups, OPERATIONS), ["attention"])
+    assert "disagrees with the reference" in faults["attention"]

@@ -3,7 +3,7 @@ import pytest
 from keras import ops
 
 from tests.steps import VOCABULARY, WIDTH, sentences
-from tests.support import FLAN_T5, LSTM, tiny_config
+from tests.support import FLAN_T5, LSTM, ROTARY_GROUPED, tiny_config
 from tfmp.data.rows import Plane, rows_from_pairs
 from tfmp.kernels.sinusoids import position_table
 from tfmp.layers.context import DecodeSizes, Pass
@@ -16,6 +16,7 @@ VARIANTS = {
     "post-norm, untied": ("model.norm=post", "model.tie_embeddings=none", "model.output_bias=true"),
     "lstm": LSTM,
     "flan-t5": FLAN_T5,
+    "rotary, grouped": ROTARY_GROUPED,
 }
 SOURCES, TARGETS = sentences([5, 7, 3]), sentences([6, 4, 6], seed=1)
 

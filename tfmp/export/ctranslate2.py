@@ -18,6 +18,13 @@ def export_ctranslate2(trained: Trained, folder: Path, quantization: str = "floa
     model, tokenizers = trained.config.model, trained.tokenizers
     if model.type != "transformer":
         raise InputError(f"CTranslate2 has no `model.type: {model.type}`. Export it with --format keras.")
+    unsupported = ["`model.positions: rotary`"] * (model.positions == "rotary")
+    unsupported += [f"`model.kv_heads: {model.kv_heads}`"] * (model.key_value_heads != model.heads)
+    if unsupported:
+        raise InputError(
+            f"The export to CTranslate2 cannot express {' or '.join(unsupported)}. "
+            "Export with --format saved_model or --format keras."
+        )
     try:
         from ctranslate2 import specs
     except ImportError as error:

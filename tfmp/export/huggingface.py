@@ -79,6 +79,7 @@ def _family_of(trained: Trained) -> Family:
     }
     nearest = min(obstacles, key=lambda family: len(obstacles[family]))
     found, sides = obstacles[nearest], (tokenizers.source, tokenizers.target)
+    found += [f"`model.kv_heads: {model.kv_heads}`"] * (model.key_value_heads != model.heads)
     found += ["a vocabulary without SentencePiece"] * any(side.model is None for side in sides)
     found += [f"a vocabulary without {_PADDING}"] * any(_PADDING not in side.tokens for side in sides)
     found += ["`data.source_end_token: false`"] * (not tokenizers.source_end_token)

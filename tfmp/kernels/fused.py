@@ -1,6 +1,6 @@
 """The Triton kernels as differentiable operations, each in the place of its reference."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from tfmp.kernels.bridges import bridge
 from tfmp.kernels.fp8 import AmaxHistory
 from tfmp.kernels.fp8.casts import NO_HANDOVER, Handover
 from tfmp.kernels.interface import (
+    QKV,
     RELU,
     Activation,
     AttentionMask,
@@ -22,7 +23,7 @@ from tfmp.kernels.interface import (
     Projections,
     Tensor,
 )
-from tfmp.kernels.reference import ReferenceKernels, activate, attend, logits_of, swap_rows_and_positions, visible_pairs
+from tfmp.kernels.reference import ReferenceKernels, activate, logits_of
 from tfmp.kernels.target import Target
 from tfmp.kernels.tensors import bias_or_zeros, flatten_rows, sum_over_rows, to_float32
 from tfmp.kernels.triton import activation as relu
@@ -52,20 +53,15 @@ class FusedKernels(ReferenceKernels):
 
         return Fp8Kernels(self._launch, self._operations, history)
 
-    def attention(
-        self,
-        inputs: Projections,
-        last: DenseWeights,
-        options: AttentionOptions,
-        mask: AttentionMask,
-        dropout: Dropout | None,
-    ) -> Tensor:
+    def projection(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
+        return self.dense(x, layer, biased)
+
+    def project_qkv(self, inputs: Projections, options: AttentionOptions) -> QKV:
         if "attention" not in self._operations:
-            return self.dense(self._reference_context(inputs, options, mask, dropout), last, biased=False)
-        projections, handover = self._project(inputs)
+            return QKV([self.dense(x, layer) for x, layer in inputs])
+        parts, handover = self._project(inputs)
         biases = ops.concatenate([bias_or_zeros(layer.bias, layer.kernel.shape[1]) for _, layer in inputs])
-        context = _attend(self._launch, projections, biases, options, mask, dropout, handover)
-        return self.dense(context, last, biased=False)
+        return QKV(parts, biases=biases, handover=handover)
 
     def _project(self, inputs: Projections) -> tuple[list[Tensor], Handover]:
         """With no gradient for the biases, which the attention kernel sums on its way."""
@@ -73,18 +69,24 @@ class FusedKernels(ReferenceKernels):
         layers = [(x, replace(layer, bias=bias)) for (x, layer), bias in zip(inputs, constant, strict=True)]
         return [self.dense(*each) for each in layers], NO_HANDOVER
 
+    def attention(self, qkv: QKV, options: AttentionOptions, mask: AttentionMask, dropout: Dropout | None) -> Tensor:
+        if "attention" not in self._operations:
+            return super().attention(qkv, options, mask, dropout)
+        # The kernels read keys and values from one buffer. XLA joins them in the pass that made them.
+        parts = qkv.parts if len(qkv.parts) < 3 else [qkv.parts[0], ops.concatenate(qkv.parts[1:], axis=-1)]
+        (rows, width, _), handover = parts[0].shape, qkv.handover or NO_HANDOVER
+        noise, row_keys = noise_of(dropout, rows)
+        size = options.sizes(sum(part.shape[-1] for part in parts))[0] // options.heads
+        settings = attention.Settings(options.heads, options.kv_heads, size, options.scale, mask.causal, noise)
+        fits_whole = width <= attention.WIDEST_ROW and size <= attention.WIDEST_HEAD
+        operation = _whole_rows if fits_whole and options.position_bias is None else _in_blocks
+        differentiable = operation(self._launch, settings, len(parts), handover)
+        biases = bias_or_zeros(qkv.biases, settings.all_three)
+        labels = (mask.query_segments, mask.key_segments, row_keys)
+        return differentiable(handover.amax, biases, options.position_bias, *parts, *labels)[0]
+
     def _handover_at(self, norm: NormWeights) -> Handover:
         return NO_HANDOVER
-
-    def _reference_context(
-        self, inputs: Projections, options: AttentionOptions, mask: AttentionMask, dropout: Dropout | None
-    ) -> Tensor:
-        """Through `dense`, so that the projections are in fp8 where the other layers are."""
-        projected = swap_rows_and_positions(ops.concatenate([self.dense(x, layer) for x, layer in inputs], axis=-1))
-        query, key, value = ops.split(projected, 3, axis=-1)
-        query = ops.cast(to_float32(query) * options.scale, query.dtype)
-        mask = visible_pairs(mask)
-        return swap_rows_and_positions(attend(query, key, value, options.heads, mask, dropout, options.position_bias))
 
     def first_norm(self, x: Tensor, norm: NormWeights) -> tuple[Tensor, Tensor]:
         if "norm" not in self._operations:
@@ -173,26 +175,6 @@ class FusedKernels(ReferenceKernels):
         labels, token_weights = ops.reshape(labels, (-1,)), ops.reshape(token_weights, (-1,))
         summed = bridge.with_gradient(forward, backward)
         return summed(flatten_rows(hidden), output.table, output.bias, labels, token_weights)[0]
-
-
-def _attend(
-    launch: Launcher,
-    projections: Sequence[Tensor],
-    biases: Tensor,
-    options: AttentionOptions,
-    mask: AttentionMask,
-    dropout: Dropout | None,
-    handover: Handover = NO_HANDOVER,
-) -> Tensor:
-    """`biases` are already in the projections. They are here for their gradient, which the kernels sum on their way."""
-    (rows, width, _), count = projections[0].shape, len(projections)
-    noise, row_keys = noise_of(dropout, rows)
-    settings = attention.Settings(options.heads, options.scale, mask.causal, noise)
-    fits_whole = width <= attention.WIDEST_ROW and biases.shape[0] // (3 * options.heads) <= attention.WIDEST_HEAD
-    operation = _whole_rows if fits_whole and options.position_bias is None else _in_blocks
-    labels = (mask.query_segments, mask.key_segments, row_keys)
-    differentiable = operation(launch, settings, count, handover)
-    return differentiable(handover.amax, biases, options.position_bias, *projections, *labels)[0]
 
 
 def _whole_rows(launch: Launcher, settings: attention.Settings, count: int, handover: Handover) -> Any:

@@ -47,12 +47,31 @@ class AttentionMask:
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """How the overlap of a query and a key becomes their score."""
+    """Query head h reads the keys and values of head `h // (heads // kv_heads)`."""
 
     heads: int
-    scale: float
+    kv_heads: int
+    scale: float  # on the scores
     # Float32 [heads, 2 * width], for a key that lies from width - 1 before its query to as many after it, and one more.
     position_bias: Tensor | None = None
+
+    def sizes(self, total: int) -> tuple[int, int, int]:
+        """The widths of the queries, the keys and the values, from that of all three."""
+        head = total // (self.heads + 2 * self.kv_heads)
+        return self.heads * head, self.kv_heads * head, self.kv_heads * head
+
+
+@dataclass(frozen=True)
+class QKV:
+    """Attention's input. A layer that works on it first gives `QKV([query, key, value])`.
+
+    The other fields are work that `Kernels.project_qkv` has done early, or has left for attention to do on its way.
+    """
+
+    parts: Sequence[Tensor]  # [qkv], [query, key_value] or [query, key, value], each [rows, positions, size]
+    is_scaled: bool = False  # the query is multiplied by the scale already
+    biases: Tensor | None = None  # which are added already, and get their gradient from attention
+    handover: Any = None  # the `fp8.casts.Handover` by which the parts' gradients go back in fp8
 
 
 @dataclass(frozen=True)
@@ -86,7 +105,7 @@ class OutputWeights:
     vocab_size: int  # ids from here up are padding, and get no probability
 
 
-# Inputs, each with its layer. Side by side, the layers' outputs are the query, the key and the value.
+# Inputs, each with its layer: one that gives the query, the key and the value, or the query's and then the others'.
 Projections = Sequence[tuple[Tensor, DenseWeights]]
 
 
@@ -106,15 +125,16 @@ class Kernels(ABC):
         """Without the outer bias, which `add_norm` adds."""
 
     @abstractmethod
-    def attention(
-        self,
-        inputs: Projections,
-        last: DenseWeights,
-        options: AttentionOptions,
-        mask: AttentionMask,
-        dropout: Dropout | None,
-    ) -> Tensor:
-        """Projects, attends and projects again, without the last bias."""
+    def projection(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
+        """As `dense`, for a layer just before or after attention, which may prefer another order in memory."""
+
+    @abstractmethod
+    def project_qkv(self, inputs: Projections, options: AttentionOptions) -> QKV:
+        """Quicker than `projection`, where the result goes to `attention` untouched. Nothing else may read it."""
+
+    @abstractmethod
+    def attention(self, qkv: QKV, options: AttentionOptions, mask: AttentionMask, dropout: Dropout | None) -> Tensor:
+        """Each query's weighted sum of the values, [rows, positions, heads * head size]."""
 
     @abstractmethod
     def first_norm(self, x: Tensor, norm: NormWeights) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from keras import ops
 
 from tfmp.kernels.bridges import bridge
 from tfmp.kernels.interface import (
+    QKV,
     Activation,
     AttentionMask,
     AttentionOptions,
@@ -26,6 +27,7 @@ from tfmp.kernels.tensors import (
     project,
     scaled_where,
     shape_of,
+    split_columns,
     sum_over_rows,
     to_float32,
 )
@@ -49,31 +51,34 @@ class ReferenceKernels(Kernels):
         wide = add_bias(project(swap_rows_and_positions(x), inner.kernel), inner.bias)
         return swap_rows_and_positions(project(activate(wide, activation, _positions_first(dropout)), outer.kernel))
 
-    def attention(
-        self,
-        inputs: Projections,
-        last: DenseWeights,
-        options: AttentionOptions,
-        mask: AttentionMask,
-        dropout: Dropout | None,
-    ) -> Tensor:
-        size = last.kernel.shape[0]
+    def projection(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
+        return swap_rows_and_positions(self.dense(swap_rows_and_positions(x), layer, biased))
+
+    def project_qkv(self, inputs: Projections, options: AttentionOptions) -> QKV:
+        """A matmul for each of the three, with the scale folded into the query's weights."""
+        sizes = options.sizes(sum(layer.kernel.shape[1] for _, layer in inputs))
         projected: list[Tensor] = []
-        for x, layer in inputs:
-            x, parts = swap_rows_and_positions(x), layer.kernel.shape[1] // size
+        for (x, layer), parts in zip(inputs, [sizes] if len(inputs) == 1 else [sizes[:1], sizes[1:]], strict=True):
+            x = swap_rows_and_positions(x)
             # Without the barrier, Adam would join the parts' gradients three times.
             (whole,) = bridge.optimization_barrier(ops.cast(layer.kernel, x.dtype))
-            biases = [None] * parts if layer.bias is None else ops.split(layer.bias, parts)
-            for kernel, bias in zip(ops.split(whole, parts, 1), biases, strict=True):
+            biases = [None] * len(parts) if layer.bias is None else split_columns(layer.bias, parts)
+            for kernel, bias in zip(split_columns(whole, parts), biases, strict=True):
                 if not projected and options.scale != 1:
                     kernel, bias = (None if w is None else to_float32(w) * options.scale for w in (kernel, bias))
                 is_key = len(projected) == 1  # its bias moves all of a query's scores alike, so changes nothing
                 # XLA would join matmuls of one input, and then copy to part their results.
                 product = project(*bridge.optimization_barrier(x, ops.cast(kernel, x.dtype)))
                 projected.append(product if is_key else add_bias(product, bias))
-        query, key, value = projected
+        return QKV([swap_rows_and_positions(part) for part in projected], is_scaled=True)
+
+    def attention(self, qkv: QKV, options: AttentionOptions, mask: AttentionMask, dropout: Dropout | None) -> Tensor:
+        query, key, value = map(swap_rows_and_positions, _three_parts(qkv, options))
+        if not qkv.is_scaled:
+            query = ops.cast(to_float32(query) * options.scale, query.dtype)
+        key, value = (_for_each_query_head(x, options) for x in (key, value))
         context = attend(query, key, value, options.heads, visible_pairs(mask), dropout, options.position_bias)
-        return swap_rows_and_positions(project(context, last.kernel))
+        return swap_rows_and_positions(context)
 
     def first_norm(self, x: Tensor, norm: NormWeights) -> tuple[Tensor, Tensor]:
         x = swap_rows_and_positions(x)
@@ -95,6 +100,21 @@ class ReferenceKernels(Kernels):
 
 def _positions_first(dropout: Dropout | None) -> Dropout | None:
     return dropout and replace(dropout, row_axis=1)
+
+
+def _three_parts(qkv: QKV, options: AttentionOptions) -> list[Tensor]:
+    *apart, last = qkv.parts
+    sizes = options.sizes(sum(part.shape[-1] for part in qkv.parts))[len(apart) :]
+    return [*apart, last] if len(sizes) == 1 else [*apart, *split_columns(last, sizes)]
+
+
+def _for_each_query_head(x: Tensor, options: AttentionOptions) -> Tensor:
+    """Repeats each head of keys or values for the group of query heads that share it."""
+    if options.kv_heads == options.heads:
+        return x
+    tokens, size, group = shape_of(x)[:2], x.shape[-1] // options.kv_heads, options.heads // options.kv_heads
+    repeated = ops.concatenate([ops.reshape(x, (*tokens, options.kv_heads, size))] * group, axis=-1)
+    return ops.reshape(repeated, (*tokens, options.heads * size))
 
 
 def visible_pairs(mask: AttentionMask) -> Tensor:

@@ -1,6 +1,8 @@
 """Small tensor steps that several kernels share, and dropout from a hash that the Triton kernels repeat bit for bit."""
 
 import math
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,10 @@ def shape_of(x: Tensor) -> tuple[Any, ...]:
 
 def flatten_rows(x: Tensor) -> Tensor:
     return ops.reshape(x, (-1, x.shape[-1]))
+
+
+def split_columns(x: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    return list(ops.split(x, len(sizes) if len(set(sizes)) == 1 else list(accumulate(sizes[:-1])), axis=-1))
 
 
 def project(x: Tensor, kernel: Tensor) -> Tensor:

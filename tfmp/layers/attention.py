@@ -1,35 +1,58 @@
-"""The attention blocks."""
+"""The attention blocks. They own the projections, the rotary positions and the cache. Kernels start at q, k and v."""
 
 import math
+from dataclasses import replace
 
+import numpy as np
 from keras import ops
 
 from tfmp.config import ModelConfig
 from tfmp.kernels.bridges import bridge
-from tfmp.kernels.interface import AttentionMask, AttentionOptions, Projections, Tensor
-from tfmp.kernels.tensors import shape_of, to_float32
+from tfmp.kernels.interface import QKV, AttentionMask, AttentionOptions, Tensor
+from tfmp.kernels.tensors import shape_of, split_columns, to_float32
 from tfmp.layers.context import DecodeSizes, DecodeState, Rows, Step
 from tfmp.layers.stack import Block
+
+
+def rotate(x: Tensor, positions: Tensor, head_size: int, base: float) -> Tensor:
+    """Rotary positions (Su et al., 2021) on [rows, positions, heads * head_size], in float32.
+
+    Value i of a head turns with value i + head_size / 2, as in the Llama of `transformers`.
+    """
+    half = head_size // 2
+    frequencies = (base ** (-np.arange(half) / half)).astype(np.float32)
+    angles = to_float32(positions)[:, :, None, None, None] * frequencies
+    pairs = ops.reshape(to_float32(x), (*shape_of(x)[:2], x.shape[-1] // head_size, 2, half))
+    turned = pairs * ops.cos(angles) + ops.flip(pairs, axis=3) * (ops.sin(angles) * np.array([[-1], [1]], np.float32))
+    return ops.cast(ops.reshape(turned, shape_of(x)), x.dtype)
 
 
 class _Attention(Block):
     def __init__(self, name: str, policy: str, config: ModelConfig) -> None:
         super().__init__(name, policy, config, config.attention_size)
+        self.options = AttentionOptions(config.heads, config.key_value_heads, config.attention_scale)
 
-    def attend_rows(self, inputs: Projections, mask: AttentionMask, rows: Rows, bias: Tensor | None = None) -> Tensor:
-        dropout = rows.run.dropout(self.settings.attention_dropout, self.name)
-        options = AttentionOptions(self.settings.heads, self.settings.attention_scale, bias)
-        return rows.run.kernels.attention(inputs, self.last.values(), options, mask, dropout)
+    def attend_rows(self, qkv: QKV, mask: AttentionMask, rows: Rows, bias: Tensor | None = None) -> Tensor:
+        kernels, dropout = rows.run.kernels, rows.run.dropout(self.settings.attention_dropout, self.name)
+        context = kernels.attention(qkv, replace(self.options, position_bias=bias), mask, dropout)
+        return kernels.projection(context, self.last.values(), biased=False)
 
     def attend_by_matmuls(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-        """Keys and values are [sentences, heads, positions, width]. The beams are the queries, so neither is copied."""
-        scores = ops.einsum("sqhd,shkd->shqk", self.split_heads(query * self.settings.attention_scale), key)
-        weights = ops.cast(ops.softmax(to_float32(scores) + bias), query.dtype)
-        context = ops.einsum("shqk,shkd->sqhd", weights, value)
+        """Keys and values are [sentences, key-value heads, positions, width].
+
+        The beams and the heads of a group are the queries, so neither is copied.
+        """
+        (sentences, beams, _), heads, kv_heads = shape_of(query), self.options.heads, self.options.kv_heads
+        in_groups = (sentences, beams, kv_heads, heads // kv_heads, self.settings.head_width)
+        scores = ops.einsum("sqhgd,shkd->shgqk", ops.reshape(query * self.options.scale, in_groups), key)
+        by_head = ops.reshape(scores, (sentences, heads, beams, shape_of(key)[2]))
+        weights = ops.cast(ops.softmax(to_float32(by_head) + bias), query.dtype)
+        context = ops.einsum("shgqk,shkd->sqhgd", ops.reshape(weights, shape_of(scores)), value)
         return self.last(ops.reshape(context, shape_of(query)), biased=False)
 
     def split_heads(self, x: Tensor) -> Tensor:
-        return ops.reshape(x, (*shape_of(x)[:2], self.settings.heads, self.settings.head_width))
+        width = self.settings.head_width
+        return ops.reshape(x, (*shape_of(x)[:2], x.shape[-1] // width, width))
 
     def entry_names(self) -> tuple[str, str]:
         return f"{self.name}.key", f"{self.name}.value"
@@ -44,22 +67,35 @@ class SelfAttention(_Attention):
     def __init__(self, name: str, policy: str, config: ModelConfig, causal: bool) -> None:
         super().__init__(name, policy, config)
         self.causal = causal
-        self.qkv = self.new_dense("qkv", config.hidden_size, 3 * config.attention_size)
+        self.qkv = self.new_dense("qkv", config.hidden_size, config.attention_size + 2 * config.key_size)
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:
-        mask = AttentionMask(rows.segments, rows.segments, self.causal)
-        return self.attend_rows([(x, self.qkv.values())], mask, rows, rows.position_bias)
+        if self.settings.positions == "rotary":
+            qkv = QKV(self._positioned(rows.run.kernels.projection(x, self.qkv.values()), rows.positions))
+        else:
+            qkv = rows.run.kernels.project_qkv([(x, self.qkv.values())], self.options)
+        return self.attend_rows(qkv, AttentionMask(rows.segments, rows.segments, self.causal), rows, rows.position_bias)
+
+    def _positioned(self, projected: Tensor, positions: Tensor) -> list[Tensor]:
+        """The query, the key and the value, with rotary positions if the model has them."""
+        query, key, value = split_columns(projected, self.options.sizes(projected.shape[-1]))
+        if self.settings.positions == "rotary":
+            query, key = (
+                rotate(x, positions, self.settings.head_width, self.settings.rotary_base) for x in (query, key)
+            )
+        return [query, key, value]
 
     def start(self, state: DecodeState, sizes: DecodeSizes) -> None:
-        shape = (sizes.sentences * self.settings.heads * sizes.capacity * sizes.beams, self.settings.head_width)
+        shape = (sizes.sentences * self.options.kv_heads * sizes.capacity * sizes.beams, self.settings.head_width)
         state.cache.update({name: bridge.new_cache(shape, self.compute_dtype) for name in self.entry_names()})
 
     def decode(self, x: Tensor, step: Step) -> Tensor:
-        query, both = ops.split(self.qkv(x), [self.settings.attention_size], axis=-1)
+        query, key, value = self._positioned(self.qkv(x), step.positions[:, None])
+        both = ops.concatenate([key, value], axis=-1)
         # Later sentences take over this slot, and a mask cannot hide an infinity. A NaN query reports it instead.
         is_finite = ops.all(ops.isfinite(both), axis=-1, keepdims=True)
         query, new_entries = ops.where(is_finite, query, math.nan), ops.split(ops.where(is_finite, both, 0), 2, axis=-1)
-        heads, width, cache = self.settings.heads, self.settings.head_width, step.state.cache
+        heads, width, cache = self.options.kv_heads, self.settings.head_width, step.state.cache
         for name, new in zip(self.entry_names(), new_entries, strict=True):
             cache[name] = bridge.write_cache(cache[name], step.cache_rows, ops.reshape(new, (-1, width)))
         if step.past_rows is not None:
@@ -74,24 +110,27 @@ class SelfAttention(_Attention):
 
         A GPU's matmuls waste most of a tile on one query. XLA fuses each sum with the gather that feeds it.
         """
-        queries = ops.transpose(self.split_heads(to_float32(query) * self.settings.attention_scale), (0, 2, 1, 3))
+        queries = ops.transpose(self.split_heads(to_float32(query) * self.options.scale), (0, 2, 1, 3))
         weights = ops.softmax(ops.sum(queries[:, :, :, None] * to_float32(key), axis=-1) + bias)
         context = ops.transpose(ops.sum(weights[..., None] * to_float32(value), axis=3), (0, 2, 1, 3))
         return self.last(ops.cast(ops.reshape(context, shape_of(query)), query.dtype), biased=False)
 
 
-def cache_rows(positions: Tensor, sizes: DecodeSizes, heads: int) -> Tensor:
-    """Where each sentence's, beam's and head's entry goes in a cache of [sentences, heads, capacity, beams] rows."""
-    sentences, beams, each_head = (ops.arange(count, dtype="int32") for count in (sizes.sentences, sizes.beams, heads))
-    slots = (sentences[:, None] * heads + each_head) * sizes.capacity + positions[:, None]
-    return ops.reshape(slots[:, None, :] * sizes.beams + beams[:, None], (-1,))
+def cache_rows(positions: Tensor, sizes: DecodeSizes, kv_heads: int) -> Tensor:
+    """Where each sentence's, beam's and head's entry goes in a cache of [sentences, kv_heads, capacity, beams] rows."""
+    sentences, beams, heads = (ops.arange(count, dtype="int32") for count in (sizes.sentences, sizes.beams, kv_heads))
+    places = (sentences[:, None] * kv_heads + heads) * sizes.capacity + positions[:, None]
+    return ops.reshape(places[:, None, :] * sizes.beams + beams[:, None], (-1,))
 
 
-def past_rows(ancestors: Tensor, sizes: DecodeSizes, heads: int) -> Tensor:
-    """Each beam's own entries in that cache. Positions yet to come all point at one, so they cost no bandwidth."""
+def past_rows(ancestors: Tensor, sizes: DecodeSizes, heads: int, kv_heads: int) -> Tensor:
+    """Each beam's own entries in that cache, for each query head.
+
+    Positions yet to come all point at one, so they cost no bandwidth.
+    """
     places = ops.where(ancestors > 0, ops.arange(sizes.capacity, dtype="int32") * sizes.beams + ancestors - 1, 0)
-    firsts = ops.arange(sizes.sentences * heads, dtype="int32") * (sizes.capacity * sizes.beams)
-    return ops.reshape(firsts, (-1, heads, 1, 1)) + places[:, None]
+    shared = ops.arange(sizes.sentences * heads, dtype="int32") // (heads // kv_heads)
+    return ops.reshape(shared * (sizes.capacity * sizes.beams), (-1, heads, 1, 1)) + places[:, None]
 
 
 class CrossAttention(_Attention):
@@ -101,14 +140,15 @@ class CrossAttention(_Attention):
     def __init__(self, name: str, policy: str, config: ModelConfig) -> None:
         super().__init__(name, policy, config)
         self.query = self.new_dense("query", config.hidden_size, config.attention_size)
-        self.key_value = self.new_dense("key_value", config.hidden_size, 2 * config.attention_size)
+        self.key_value = self.new_dense("key_value", config.hidden_size, 2 * config.key_size)
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:
         inputs = [(x, self.query.values()), (rows.memory, self.key_value.values())]
-        return self.attend_rows(inputs, AttentionMask(rows.segments, rows.memory_segments), rows)
+        qkv = rows.run.kernels.project_qkv(inputs, self.options)
+        return self.attend_rows(qkv, AttentionMask(rows.segments, rows.memory_segments), rows)
 
     def start(self, state: DecodeState, sizes: DecodeSizes) -> None:
-        shape = (sizes.sentences, self.settings.heads, sizes.width, self.settings.head_width)
+        shape = (sizes.sentences, self.options.kv_heads, sizes.width, self.settings.head_width)
         state.source.update({name: ops.zeros(shape, self.compute_dtype) for name in self.entry_names()})
 
     def read_source(self, memory: Tensor) -> dict[str, Tensor]:

@@ -55,6 +55,7 @@ class Step:
 
     sizes: DecodeSizes
     state: DecodeState
+    positions: Tensor  # [sentences]
     source_bias: Tensor  # on the scores over the source; it hides the padding
     cache_rows: Tensor  # where this position's entries go
     cache_bias: Tensor  # on the scores over the cache, or over `past_rows`; it hides all but a beam's own past

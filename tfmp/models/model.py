@@ -53,7 +53,7 @@ class TranslationModel(keras.Model):
         self.output_bias = add_weight(self, "output.bias", specs["output.bias"]) if settings.output_bias else None
 
         architecture = importlib.import_module(f"tfmp.models.architectures.{settings.type}")
-        self.adds_sinusoids = architecture.USES_POSITIONS and settings.positions != "relative"
+        self.adds_sinusoids = architecture.USES_POSITIONS and settings.positions not in ("relative", "rotary")
 
         def stack(name: str, layer: Any, depth: int) -> Stack:
             blocks = [block for index in range(depth) for block in layer(f"{name}.{index}", policy, settings)]
@@ -155,7 +155,7 @@ class TranslationModel(keras.Model):
 
         With `gathers`, each beam reads only its own past. That is quicker only where the compiler makes no copy of it.
         """
-        state, heads = DecodeState(*map(dict, state)), self.settings.heads
+        state, heads, kv_heads = DecodeState(*map(dict, state)), self.settings.heads, self.settings.key_value_heads
         offsets = ops.arange(sizes.capacity, dtype="int32")[None, :] - positions[:, None]
         beams = ops.arange(1, sizes.beams + 1, dtype="int32")
         ancestors = ops.where(ops.equal(offsets, 0)[:, None, :], beams[None, :, None], state.hypotheses[_ANCESTORS])
@@ -167,10 +167,11 @@ class TranslationModel(keras.Model):
         step = Step(
             sizes,
             state,
+            positions,
             source_bias=state.source[_SOURCE_BIAS][:, None, None, :],
-            cache_rows=cache_rows(positions, sizes, heads),
+            cache_rows=cache_rows(positions, sizes, kv_heads),
             cache_bias=ops.reshape(bias, (*shape_of(bias)[:3], sizes.capacity * bias.shape[-1])),
-            past_rows=past_rows(ancestors, sizes, heads) if gathers else None,
+            past_rows=past_rows(ancestors, sizes, heads, kv_heads) if gathers else None,
         )
         x = self._embed(self.target_embedding(ids), positions[:, None], sizes.capacity, INFERENCE, "target")
         return log_probabilities(self._scaled(self.decoder.decode(x, step)), self.output_layer()), state

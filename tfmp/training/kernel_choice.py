@@ -1,6 +1,7 @@
 """Chooses between the fused kernel and the reference for each operation, and says why. It loads no framework."""
 
 import importlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -118,7 +119,7 @@ def _misfits(config: Config) -> dict[str, str]:
     if model.hidden_size > _WIDEST_NORM:
         misfits["norm"] = f"`model.hidden_size` is over {_WIDEST_NORM}"
     sizes = {"data.max_length": width, "model.hidden_size": model.hidden_size, "model.ffn_size": model.ffn_size}
-    sizes["model.head_size"] = model.attention_size
+    sizes["model.head_size"] = math.gcd(model.attention_size, 2 * model.key_size)
     if odd := [key for key, size in sizes.items() if size % _FP8_MULTIPLE]:
         misfits[FP8_CASTS] = f"`{odd[0]}` is no multiple of {_FP8_MULTIPLE}"
     return misfits

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support import FLAN_T5, LSTM, VOCABULARY, tiny_config
+from tests.support import FLAN_T5, LSTM, ROTARY_GROUPED, VOCABULARY, tiny_config
 from tfmp.diagnostics.benchmarks.memory import weight_count
 from tfmp.models.model import build_model
 
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.framework
 
 
 @pytest.mark.parametrize(
-    "settings", [(), ("model.tie_embeddings=none",), FLAN_T5, ("model.tie_embeddings=target", *LSTM)]
+    "settings", [(), ("model.tie_embeddings=none",), FLAN_T5, ROTARY_GROUPED, ("model.tie_embeddings=target", *LSTM)]
 )
 def test_the_prediction_counts_the_model_s_matrices(settings):
     model, vocabulary = tiny_config(*settings).model, replace(VOCABULARY, source_size=64, target_size=64)

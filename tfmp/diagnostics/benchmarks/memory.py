@@ -20,7 +20,7 @@ def weight_count(model: ModelConfig, vocabulary: Vocabulary) -> int:
 def _weights_by_part(model: ModelConfig, vocabulary: Vocabulary) -> dict[str, int]:
     """By the start of their names."""
     hidden = model.hidden_size
-    attention = 4 * hidden * model.attention_size
+    attention = 2 * hidden * (model.attention_size + model.key_size)
     if model.type == "lstm":
         encoder, decoder = 7 * hidden**2, 9 * hidden**2 + attention
     else:
@@ -67,8 +67,10 @@ def _bytes_a_token(workload: Workload) -> int:
     """For one token on each side."""
     config, item = workload.config, _item_bytes(workload)
     model, hidden = config.model, config.model.hidden_size
-    attention = 2 * hidden + 4 * model.attention_size  # its input, the residual sum, the query, key, value and context
+    # Its input and the residual sum, the query and the context, the key and the value.
+    attention = 2 * (hidden + model.attention_size + model.key_size)
     if "attention" not in workload.kernels.fused:
+        attention += 2 * (model.attention_size - model.key_size)  # the reference repeats them for each query head
         attention += model.heads * workload.shape.width * (1 + bool(model.attention_dropout))
     if model.type == "lstm":
         encoder = [14 * hidden]

@@ -15,6 +15,7 @@ from tfmp.errors import OutOfMemoryError
 from tfmp.kernels.fp8 import OUTPUT_LAYER, AmaxHistory, Neighbours
 from tfmp.kernels.fused import FusedKernels
 from tfmp.kernels.interface import (
+    QKV,
     RELU,
     Activation,
     AttentionMask,
@@ -26,7 +27,7 @@ from tfmp.kernels.interface import (
     OutputWeights,
 )
 from tfmp.kernels.reference import ReferenceKernels
-from tfmp.kernels.tensors import to_float32
+from tfmp.kernels.tensors import split_columns, to_float32
 from tfmp.training.kernel_choice import FP8_CASTS
 
 # Relative errors. Rounding alone stays under half of these, and one wrong row or mask is far over them.
@@ -112,7 +113,8 @@ class Cases:
     def _attention(self) -> Case:
         """Causal self-attention, whose result is then the query of cross-attention."""
         model, hidden, width = self._model, self._model.attention_size, self._width
-        options = AttentionOptions(model.heads, model.attention_scale)
+        options = AttentionOptions(model.heads, model.key_value_heads, model.attention_scale)
+        all_three = hidden + 2 * model.key_size
         # Two rows, since the reference's memory grows with the square of the width: mixed lengths, and one sentence.
         mixed = np.repeat(np.arange(width) + 1, np.resize([3, 23, 1, 70], width))[:width]
         segments, rows = np.stack([mixed, np.ones(width)]).astype(np.int32), 2
@@ -127,15 +129,22 @@ class Cases:
                 for part in (slice(None), slice(hidden), slice(hidden, None))
             )
             biased = replace(options, position_bias=line)
-            x = kernels.attention([(x, whole)], output, biased, AttentionMask(ids, ids, causal=True), dropout)
+            if model.positions == "rotary":  # the layer then gives the three apart
+                qkv = QKV(split_columns(kernels.projection(x, whole), options.sizes(all_three)))
+            else:
+                qkv = kernels.project_qkv([(x, whole)], options)
+            x = kernels.projection(
+                kernels.attention(qkv, biased, AttentionMask(ids, ids, causal=True), dropout), output
+            )
+            qkv = kernels.project_qkv([(x, query), (memory, key_value)], options)
             return to_float32(
-                kernels.attention([(x, query), (memory, key_value)], output, options, AttentionMask(ids, ids), dropout)
+                kernels.projection(kernels.attention(qkv, options, AttentionMask(ids, ids), dropout), output)
             )
 
         shape, scale = (rows, width, hidden), hidden**-0.5
         # Unscaled scores of inputs this large would be so sharp that rounding swamps the comparison.
         softening = 1.0 if model.scale_attention else model.head_width**-0.25
-        weights = (self._normal(hidden, 3 * hidden, scale=scale * softening), self._normal(3 * hidden, scale=0.1))
+        weights = (self._normal(hidden, all_three, scale=scale * softening), self._normal(all_three, scale=0.1))
         inputs = [self._normal(*shape), self._normal(*shape), *weights, self._normal(hidden, hidden, scale=scale)]
         if model.positions != "relative":
             return Case(function, inputs, shape)
@@ -197,14 +206,15 @@ class Cases:
                 (x, DenseWeights("query", kernel[:, :size], None)),
                 (self._narrow(memory), DenseWeights("key_value", kernel[:, size:], None)),
             ]
-            options, mask = AttentionOptions(model.heads, model.head_width**-0.5), AttentionMask(ids, ids)
-            branch = kernels.attention(inputs, DenseWeights("last", last, None), options, mask, None)
+            options = AttentionOptions(model.heads, model.key_value_heads, model.head_width**-0.5)
+            context = kernels.attention(kernels.project_qkv(inputs, options), options, AttentionMask(ids, ids), None)
+            branch = kernels.projection(context, DenseWeights("last", last, None))
             # Beside a residual of ones, the branch's size tells in the result, though that is normalised.
             _, x = kernels.add_norm(ops.ones(shape, self._dtype), branch, None, None, second)
             output = OutputWeights(table, None, vocab_size)
             return kernels.loss(x, output, ops.convert_to_tensor(labels), ops.ones(shape[:2]), 0.1)
 
-        sizes = ((hidden, 3 * size), (size, hidden), (padded_vocabulary(vocab_size), hidden))
+        sizes = ((hidden, size + 2 * model.key_size), (size, hidden), (padded_vocabulary(vocab_size), hidden))
         weights = [self._normal(*each, scale=hidden**-0.5) for each in sizes]
         return Case(function, (self._normal(*shape), self._normal(*shape), *weights), (), _FP8_CHAIN_TOLERANCE)
 

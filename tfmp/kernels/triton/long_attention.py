@@ -65,13 +65,14 @@ def long_attention_forward(
     log_totals: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
-    SCALE: tl.constexpr, BIASED: tl.constexpr,
+    SCALE: tl.constexpr, GROUP: tl.constexpr, BIASED: tl.constexpr,
 ) -> None:  # fmt: skip
     HIDDEN: tl.constexpr = HEADS * SIZE
+    KEY_SIZE: tl.constexpr = HIDDEN // GROUP
     site, lookahead = tl.load(site_and_lookahead), tl.load(site_and_lookahead + 1)
     row, head, block, block_start = _block_of(WIDTH, HEADS, BLOCK)
     queries = block_start + tl.arange(0, BLOCK)
-    values_start = second + row * WIDTH * KEY_STRIDE + KEY_STRIDE - HIDDEN + head * SIZE
+    values_start = second + row * WIDTH * KEY_STRIDE + KEY_STRIDE - KEY_SIZE + head // GROUP * SIZE
     query = load_head(first + row * WIDTH * QUERY_STRIDE + head * SIZE, queries, QUERY_STRIDE, WIDTH, SIZE)
     own = places(query_segments + row * WIDTH, queries, lookahead, _NO_QUERY, WIDTH)
     row_key, bias = tl.load(row_keys + row), position_bias + head * 2 * WIDTH
@@ -81,7 +82,7 @@ def long_attention_forward(
     end = tl.minimum(tl.load(key_spans + 2 * block + 1), block_start + BLOCK + lookahead)
     for start in range(tl.load(key_spans + 2 * block), end, STEP):
         keys = start + tl.arange(0, STEP)
-        key = load_head(values_start - HIDDEN, keys, KEY_STRIDE, WIDTH, SIZE)
+        key = load_head(values_start - KEY_SIZE, keys, KEY_STRIDE, WIDTH, SIZE)
         value = load_head(values_start, keys, KEY_STRIDE, WIDTH, SIZE)
         gaps = own[:, None] - places(key_segments + row * WIDTH, keys, 0, _NO_KEY, WIDTH)[None, :]
         scores = _scores(
@@ -123,85 +124,96 @@ def long_attention_backward(
     d_first: tl.tensor, d_second: tl.tensor, partial_sums: tl.tensor, partial_d_bias: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
-    SCALE: tl.constexpr, BIASED: tl.constexpr,
+    SCALE: tl.constexpr, GROUP: tl.constexpr, BIASED: tl.constexpr,
 ) -> None:  # fmt: skip
     """A block is taken as keys and then as queries. That scores each pair twice, but needs no atomic sums, whose
     order would differ from run to run."""
     HIDDEN: tl.constexpr = HEADS * SIZE
+    KEY_SIZE: tl.constexpr = HIDDEN // GROUP
     site, lookahead = tl.load(site_and_lookahead), tl.load(site_and_lookahead + 1)
-    row, head, block, block_start = _block_of(WIDTH, HEADS, BLOCK)
+    row, kv_head, block, block_start = _block_of(WIDTH, HEADS // GROUP, BLOCK)
     positions = block_start + tl.arange(0, BLOCK)
-    at_queries = row * WIDTH * QUERY_STRIDE + head * SIZE
-    at_values = row * WIDTH * KEY_STRIDE + KEY_STRIDE - HIDDEN + head * SIZE
-    at_context, at_totals = row * WIDTH * HIDDEN + head * SIZE, (row * HEADS + head) * WIDTH
-    row_key, bias = tl.load(row_keys + row), position_bias + head * 2 * WIDTH
-    sums = partial_sums + block * 3 * HIDDEN + head * SIZE + tl.arange(0, SIZE)
+    at_values = row * WIDTH * KEY_STRIDE + KEY_STRIDE - KEY_SIZE + kv_head * SIZE
+    row_key = tl.load(row_keys + row)
+    sums = partial_sums + block * (HIDDEN + 2 * KEY_SIZE) + tl.arange(0, SIZE)
     d_keys_and_values, query_scale, key_scale = gradient_targets(
-        d_first, d_second, amax, entries, QUERY_STRIDE == KEY_STRIDE
+        d_first, d_second, amax, entries, QUERY_STRIDE > HIDDEN
     )
 
     # As keys. Scores are [keys, queries], so that the keys' and values' gradients need no transpose.
-    own_key = load_head(second + at_values - HIDDEN, positions, KEY_STRIDE, WIDTH, SIZE)
+    own_key = load_head(second + at_values - KEY_SIZE, positions, KEY_STRIDE, WIDTH, SIZE)
     own_value = load_head(second + at_values, positions, KEY_STRIDE, WIDTH, SIZE)
     own = places(key_segments + row * WIDTH, positions, 0, _NO_KEY, WIDTH)
     d_key, d_value = tl.zeros((BLOCK, SIZE), tl.float32), tl.zeros((BLOCK, SIZE), tl.float32)
     begin = tl.maximum(tl.load(query_spans + 2 * block), block_start - lookahead)
-    for start in range(begin, tl.load(query_spans + 2 * block + 1), STEP):
-        queries = start + tl.arange(0, STEP)
-        query = load_head(first + at_queries, queries, QUERY_STRIDE, WIDTH, SIZE)
-        d_context = load_head(upstream + at_context, queries, HIDDEN, WIDTH, SIZE)
-        gaps = places(query_segments + row * WIDTH, queries, lookahead, _NO_QUERY, WIDTH)[None, :] - own[:, None]
-        offsets = positions[:, None] - queries[None, :]
-        scores = _scores(tl.dot(own_key, tl.trans(query)), gaps, bias, offsets, WIDTH, SCALE, BIASED)
-        probabilities = tl.exp2(scores - tl.load(log_totals + at_totals + queries, queries < WIDTH, 0.0)[None, :])
-        weights = probabilities
-        if THRESHOLD:
-            kept = is_kept(row_key, site, (head * WIDTH + queries[None, :]) * WIDTH, positions[:, None], THRESHOLD)
-            weights = tl.where(kept, probabilities * KEEP_SCALE, 0.0)
-        d_value = tl.dot(weights.to(query.dtype), d_context, d_value)
-        overlap = tl.load(overlaps + at_totals + queries, queries < WIDTH, 0.0)
-        d_scores = weights * tl.dot(own_value, tl.trans(d_context)) - probabilities * overlap[None, :]
-        d_key = tl.dot(d_scores.to(query.dtype), query, d_key)
-    store_head(d_keys_and_values + at_values - HIDDEN, positions, d_key * (SCALE * key_scale), KEY_STRIDE, WIDTH, SIZE)
+    for member in range(GROUP):
+        head = kv_head * GROUP + member
+        at_queries, at_context = row * WIDTH * QUERY_STRIDE + head * SIZE, row * WIDTH * HIDDEN + head * SIZE
+        at_totals, bias = (row * HEADS + head) * WIDTH, position_bias + head * 2 * WIDTH
+        for start in range(begin, tl.load(query_spans + 2 * block + 1), STEP):
+            queries = start + tl.arange(0, STEP)
+            query = load_head(first + at_queries, queries, QUERY_STRIDE, WIDTH, SIZE)
+            d_context = load_head(upstream + at_context, queries, HIDDEN, WIDTH, SIZE)
+            gaps = places(query_segments + row * WIDTH, queries, lookahead, _NO_QUERY, WIDTH)[None, :] - own[:, None]
+            offsets = positions[:, None] - queries[None, :]
+            scores = _scores(tl.dot(own_key, tl.trans(query)), gaps, bias, offsets, WIDTH, SCALE, BIASED)
+            probabilities = tl.exp2(scores - tl.load(log_totals + at_totals + queries, queries < WIDTH, 0.0)[None, :])
+            weights = probabilities
+            if THRESHOLD:
+                kept = is_kept(row_key, site, (head * WIDTH + queries[None, :]) * WIDTH, positions[:, None], THRESHOLD)
+                weights = tl.where(kept, probabilities * KEEP_SCALE, 0.0)
+            d_value = tl.dot(weights.to(query.dtype), d_context, d_value)
+            overlap = tl.load(overlaps + at_totals + queries, queries < WIDTH, 0.0)
+            d_scores = weights * tl.dot(own_value, tl.trans(d_context)) - probabilities * overlap[None, :]
+            d_key = tl.dot(d_scores.to(query.dtype), query, d_key)
+    store_head(
+        d_keys_and_values + at_values - KEY_SIZE, positions, d_key * (SCALE * key_scale), KEY_STRIDE, WIDTH, SIZE
+    )
     store_head(d_keys_and_values + at_values, positions, d_value * key_scale, KEY_STRIDE, WIDTH, SIZE)
-    tl.store(sums + HIDDEN, 0.0)  # the keys' bias moves all of a query's scores alike
-    tl.store(sums + 2 * HIDDEN, tl.sum(d_value, 0))
+    tl.store(sums + HIDDEN + kv_head * SIZE, 0.0)  # the keys' bias moves all of a query's scores alike
+    tl.store(sums + HIDDEN + KEY_SIZE + kv_head * SIZE, tl.sum(d_value, 0))
 
     # As queries, in square tiles: the upper diagonals of one are then the lower diagonals of the next.
-    own_query = load_head(first + at_queries, positions, QUERY_STRIDE, WIDTH, SIZE)
-    own_d_context = load_head(upstream + at_context, positions, HIDDEN, WIDTH, SIZE)
-    log_total = tl.load(log_totals + at_totals + positions, positions < WIDTH, 0.0)
-    own_overlap = tl.load(overlaps + at_totals + positions, positions < WIDTH, 0.0)
-    own = places(query_segments + row * WIDTH, positions, lookahead, _NO_QUERY, WIDTH)
-    d_query, carried = tl.zeros((BLOCK, SIZE), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    begin = tl.load(key_spans + 2 * block)
-    d_bias = partial_d_bias + (block.to(tl.int64) * HEADS + head) * 2 * WIDTH
-    lowest_diagonal = begin - block_start - BLOCK + WIDTH - 1
-    diagonal = lowest_diagonal
-    for start in range(begin, tl.minimum(tl.load(key_spans + 2 * block + 1), block_start + BLOCK + lookahead), BLOCK):
-        keys = start + tl.arange(0, BLOCK)
-        key = load_head(second + at_values - HIDDEN, keys, KEY_STRIDE, WIDTH, SIZE)
-        value = load_head(second + at_values, keys, KEY_STRIDE, WIDTH, SIZE)
-        gaps = own[:, None] - places(key_segments + row * WIDTH, keys, 0, _NO_KEY, WIDTH)[None, :]
-        offsets = keys[None, :] - positions[:, None]
-        scores = _scores(tl.dot(own_query, tl.trans(key)), gaps, bias, offsets, WIDTH, SCALE, BIASED)
-        d_weights = tl.dot(own_d_context, tl.trans(value))
-        if THRESHOLD:
-            kept = is_kept(row_key, site, (head * WIDTH + positions[:, None]) * WIDTH, keys[None, :], THRESHOLD)
-            d_weights = tl.where(kept, d_weights * KEEP_SCALE, 0.0)
-        d_scores = tl.exp2(scores - log_total[:, None]) * (d_weights - own_overlap[:, None])
-        d_query = tl.dot(d_scores.to(key.dtype), key, d_query)
+    for member in range(GROUP):
+        head = kv_head * GROUP + member
+        at_queries, at_context = row * WIDTH * QUERY_STRIDE + head * SIZE, row * WIDTH * HIDDEN + head * SIZE
+        at_totals, bias = (row * HEADS + head) * WIDTH, position_bias + head * 2 * WIDTH
+        own_query = load_head(first + at_queries, positions, QUERY_STRIDE, WIDTH, SIZE)
+        own_d_context = load_head(upstream + at_context, positions, HIDDEN, WIDTH, SIZE)
+        log_total = tl.load(log_totals + at_totals + positions, positions < WIDTH, 0.0)
+        own_overlap = tl.load(overlaps + at_totals + positions, positions < WIDTH, 0.0)
+        own = places(query_segments + row * WIDTH, positions, lookahead, _NO_QUERY, WIDTH)
+        d_query, carried = tl.zeros((BLOCK, SIZE), tl.float32), tl.zeros((BLOCK,), tl.float32)
+        begin = tl.load(key_spans + 2 * block)
+        d_bias = partial_d_bias + (block.to(tl.int64) * HEADS + head) * 2 * WIDTH
+        lowest_diagonal = begin - block_start - BLOCK + WIDTH - 1
+        diagonal = lowest_diagonal
+        for start in range(
+            begin, tl.minimum(tl.load(key_spans + 2 * block + 1), block_start + BLOCK + lookahead), BLOCK
+        ):
+            keys = start + tl.arange(0, BLOCK)
+            key = load_head(second + at_values - KEY_SIZE, keys, KEY_STRIDE, WIDTH, SIZE)
+            value = load_head(second + at_values, keys, KEY_STRIDE, WIDTH, SIZE)
+            gaps = own[:, None] - places(key_segments + row * WIDTH, keys, 0, _NO_KEY, WIDTH)[None, :]
+            offsets = keys[None, :] - positions[:, None]
+            scores = _scores(tl.dot(own_query, tl.trans(key)), gaps, bias, offsets, WIDTH, SCALE, BIASED)
+            d_weights = tl.dot(own_d_context, tl.trans(value))
+            if THRESHOLD:
+                kept = is_kept(row_key, site, (head * WIDTH + positions[:, None]) * WIDTH, keys[None, :], THRESHOLD)
+                d_weights = tl.where(kept, d_weights * KEEP_SCALE, 0.0)
+            d_scores = tl.exp2(scores - log_total[:, None]) * (d_weights - own_overlap[:, None])
+            d_query = tl.dot(d_scores.to(key.dtype), key, d_query)
+            if BIASED:
+                lower, upper = _diagonal_sums(d_scores, BLOCK)
+                _store_in_line(d_bias, diagonal, carried + lower, WIDTH)
+                carried, diagonal = upper, diagonal + BLOCK
+        store_head(d_first + at_queries, positions, d_query * (SCALE * query_scale), QUERY_STRIDE, WIDTH, SIZE)
+        tl.store(sums + head * SIZE, tl.sum(d_query, 0) * SCALE)
         if BIASED:
-            lower, upper = _diagonal_sums(d_scores, BLOCK)
-            _store_in_line(d_bias, diagonal, carried + lower, WIDTH)
-            carried, diagonal = upper, diagonal + BLOCK
-    store_head(d_first + at_queries, positions, d_query * (SCALE * query_scale), QUERY_STRIDE, WIDTH, SIZE)
-    tl.store(sums, tl.sum(d_query, 0) * SCALE)
-    if BIASED:
-        _store_in_line(d_bias, diagonal, carried, WIDTH)
-        for start in range(0, 2 * WIDTH, 4 * BLOCK):
-            at = start + tl.arange(0, 4 * BLOCK)
-            tl.store(d_bias + at, 0.0, (at < 2 * WIDTH) & ((at < lowest_diagonal) | (at >= diagonal + BLOCK)))
+            _store_in_line(d_bias, diagonal, carried, WIDTH)
+            for start in range(0, 2 * WIDTH, 4 * BLOCK):
+                at = start + tl.arange(0, 4 * BLOCK)
+                tl.store(d_bias + at, 0.0, (at < 2 * WIDTH) & ((at < lowest_diagonal) | (at >= diagonal + BLOCK)))
 
 
 def forward(
@@ -230,9 +242,9 @@ def backward(
     d_bias = Shaped((1,) if bias is None else (blocks, *bias.shape), "float32")
     return Launch(
         long_attention_backward,
-        blocks * settings.heads,
+        blocks * settings.kv_heads,
         (*_inputs(settings, projections, labels, bias), *others, *scale_inputs(fp8)),
-        (*gradient_outputs(projections, blocks, fp8), d_bias),
+        (*gradient_outputs(settings, projections, blocks, fp8), d_bias),
         _constants(settings, projections, bias) | BACKWARD_TILING,
     )
 
