@@ -1,13 +1,18 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import ctranslate2
 import pytest
 import sentencepiece
 
 import tfmp
-from tests.support import serving_example, tiny_arguments
+from tests.support import ROTARY_GROUPED, serving_example, tiny_arguments
+from tfmp.checkpoints.trained import open_trained
 from tfmp.data.demo import demo_pairs
+from tfmp.errors import InputError
+from tfmp.export.ctranslate2 import export_ctranslate2
+from tfmp.export.huggingface import export_huggingface
 
 pytestmark = pytest.mark.engine
 SOURCES, TARGETS = map(list, zip(*demo_pairs("test")[:20], strict=True))
@@ -53,6 +58,37 @@ def test_the_manual_s_ctranslate2_example(cli, trained_run, tmp_path, monkeypatc
     assert capsys.readouterr().out.splitlines() == tfmp.Translator(trained_run, device="cpu").translate(
         SOURCES[:1], beam_size=2, early_stop=True
     )
+
+
+@pytest.mark.parametrize("kind", ["ctranslate2", "huggingface"])
+def test_rotary_positions_and_grouped_heads_are_refused_by_name(trained_run, tmp_path, kind):
+    trained = open_trained(trained_run)
+    model = trained.config.model.model_copy(update={"positions": "rotary", "kv_heads": 1})
+    export = {"ctranslate2": export_ctranslate2, "huggingface": export_huggingface}[kind]
+    with pytest.raises(InputError, match=r"`model.positions: rotary`.*`model.kv_heads: 1`"):
+        export(replace(trained, config=trained.config.model_copy(update={"model": model})), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_rotary_model_with_grouped_heads_is_the_same_in_its_exports(cli, backend, tmp_path):
+    run = tmp_path / "run"
+    cli.ok("train", *tiny_arguments(run, *ROTARY_GROUPED, "train.max_steps=120", "optimizer.learning_rate=1e-2"))
+    ours = tfmp.Translator(run, device="cpu")
+    cli.ok("export", "--model_dir", run, "--format", "keras", "--output_dir", tmp_path / "exported")
+    script = f"""{serving_example("keras")}
+inputs = {{"source_ids": numpy.array([source]), "target_ids": numpy.array([target])}}
+print(model.predict(inputs, verbose=0)[0, range(len(target)), target].sum())
+"""
+    score = float(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path).split()[-1])
+    assert [score] == pytest.approx(ours.score(["Two dogs play."], ["Zwei Hunde spielen."]), abs=1e-3)
+    if backend == "tensorflow":
+        import tensorflow as tf
+
+        cli.ok("export", "--model_dir", run, "--format", "saved_model", "--output_dir", tmp_path / "served")
+        served = tf.saved_model.load(str(tmp_path / "served" / "1"))
+        found = served.signatures["serving_default"](text=tf.constant(SOURCES))["translation"].numpy()
+        assert [text.decode() for text in found] == ours.translate(SOURCES)
+        assert len(set(found)) > 10
 
 
 def test_quantised_exports_are_smaller_and_close(cli, trained_run, tmp_path):

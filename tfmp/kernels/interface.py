@@ -69,7 +69,7 @@ class QKV:
     """
 
     parts: Sequence[Tensor]  # [qkv], [query, key_value] or [query, key, value], each [rows, positions, size]
-    is_scaled: bool = False  # the query is multiplied by the scale already
+    is_prepared: bool = False  # for the reference: positions come first, and the query is scaled
     biases: Tensor | None = None  # which are added already, and get their gradient from attention
     handover: Any = None  # the `fp8.casts.Handover` by which the parts' gradients go back in fp8
 

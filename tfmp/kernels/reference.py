@@ -70,11 +70,12 @@ class ReferenceKernels(Kernels):
                 # XLA would join matmuls of one input, and then copy to part their results.
                 product = project(*bridge.optimization_barrier(x, ops.cast(kernel, x.dtype)))
                 projected.append(product if is_key else add_bias(product, bias))
-        return QKV([swap_rows_and_positions(part) for part in projected], is_scaled=True)
+        return QKV(projected, is_prepared=True)
 
     def attention(self, qkv: QKV, options: AttentionOptions, mask: AttentionMask, dropout: Dropout | None) -> Tensor:
-        query, key, value = map(swap_rows_and_positions, _three_parts(qkv, options))
-        if not qkv.is_scaled:
+        query, key, value = _three_parts(qkv, options)
+        if not qkv.is_prepared:
+            query, key, value = map(swap_rows_and_positions, (query, key, value))
             query = ops.cast(to_float32(query) * options.scale, query.dtype)
         key, value = (_for_each_query_head(x, options) for x in (key, value))
         context = attend(query, key, value, options.heads, visible_pairs(mask), dropout, options.position_bias)
