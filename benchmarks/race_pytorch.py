@@ -25,6 +25,7 @@ from typing import Any
 
 from tfmp.checkpoints.metrics_file import read_events
 from tfmp.config import Config, load_config
+from tfmp.models import Transformer
 
 COMPILING_STEPS, WINDOWS = 5, 3
 PEER = "graphs"
@@ -38,7 +39,8 @@ def time_pytorch(config: Config, tokens: int, row: int, steps: int, mode: str | 
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     settings, vocab_size = config.model, config.data.vocab_size
-    size = settings.hidden_size
+    assert isinstance(settings, Transformer)
+    size, ffn_size = settings.hidden_size, settings.ffn_size
 
     class Model(nn.Module):
         def __init__(self) -> None:
@@ -51,7 +53,7 @@ def time_pytorch(config: Config, tokens: int, row: int, steps: int, mode: str | 
             self.dropout = nn.Dropout(settings.dropout)
             layers = (settings.encoder_layers, settings.decoder_layers)
             self.transformer = nn.Transformer(
-                size, settings.heads, *layers, settings.ffn_size, settings.dropout, batch_first=True, norm_first=True
+                size, settings.heads, *layers, ffn_size, settings.dropout, batch_first=True, norm_first=True
             )
 
         def forward(self, source: Any, target: Any) -> Any:

@@ -15,6 +15,7 @@ from tfmp.data.tokenizer import Vocabulary
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
+EXAMPLE_PLUGIN = ROOT / "examples" / "conv_plugin.py"
 TINY = FIXTURES / "tiny.yml"
 VOCABULARY = Vocabulary(101, 101, start_id=1)
 NO_DROPOUT = ("model.dropout=0", "model.attention_dropout=0", "model.ffn_dropout=0")

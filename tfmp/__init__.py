@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from tfmp.api.public import benchmark, check, compare_precisions, train
     from tfmp.api.train import TrainResult
     from tfmp.api.translator import Translator
+    from tfmp.config.families import register_model
     from tfmp.diagnostics.benchmarks.callback import ThroughputLogger
     from tfmp.diagnostics.benchmarks.table import Benchmark
     from tfmp.diagnostics.checks.verdict import Check, CheckReport
@@ -26,6 +27,7 @@ _HOMES = {
     "Translation": "tfmp.generate.translation",
     "Translator": "tfmp.api.translator",
     "check_step": "tfmp.api.own_step",
+    "register_model": "tfmp.config.families",
     **dict.fromkeys(("benchmark", "check", "compare_precisions", "train"), "tfmp.api.public"),
 }
 
@@ -43,6 +45,7 @@ __all__ = [
     "check",
     "check_step",
     "compare_precisions",
+    "register_model",
     "train",
 ]
 

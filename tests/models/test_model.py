@@ -34,7 +34,7 @@ def scores(engine, model, weights, rows):
     return engine.fetch(engine.compile(score)(*engine.put((weights, rows))))
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ["post-norm, untied", "flan-t5", "rotary, grouped"])  # and see test_families
 def test_a_pair_scores_the_same_packed_alone_and_decoded_with_a_cache(engine, variant):
     model, weights = model_and_weights(VARIANTS[variant])
     rows = rows_from_pairs(SOURCES * 2, TARGETS * 2, (5, WIDTH), [0, 0, 0, 1, 2, 3])

@@ -38,7 +38,7 @@ def test_each_operation_is_chosen_alone_and_said(settings, fused, said):
 
 
 @pytest.mark.parametrize(
-    ("runtime", "survey", "reason"),
+    ("runtime", "gpu_query", "reason"),
     [
         (replace(BF16, device="cpu"), H100, "need a GPU"),
         (BF16.with_precision("tf32"), H100, "are for mixed precision"),

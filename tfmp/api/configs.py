@@ -2,15 +2,30 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from tfmp.config import Config, load_config
+from tfmp.config import Config
 from tfmp.config.combinations import dropout_conflicts
+from tfmp.config.families import plugin_scope
+from tfmp.config.loading import merge_config, validate_config
+from tfmp.config.schema import Backend
 from tfmp.errors import InputError
 
 OneConfig = str | os.PathLike[str] | Mapping[str, Any]
 ConfigSource = OneConfig | Sequence[OneConfig]
+
+
+def using_plugins(backend: str | None, files: Sequence[Path] = ()) -> AbstractContextManager[None]:
+    """A plugin that is imported within this finds Keras loaded with that backend, or with the default one."""
+
+    def load_keras() -> None:
+        from tfmp.engines.opening import choose_backend, load_keras
+
+        load_keras(choose_backend(backend))
+
+    return plugin_scope(load_keras, files)
 
 
 def read_config(
@@ -21,12 +36,15 @@ def read_config(
     for part in parts:
         if not isinstance(part, str | os.PathLike | Mapping):
             raise InputError(f"The config is a {type(part).__name__}. Give a path, a preset's name, a dict or a list.")
-    config = load_config([Path(part) if isinstance(part, os.PathLike) else part for part in parts], overrides, flags)
-    if config.train.init_from is None:
-        return config
-    from tfmp.tasks.seq2seq.base_model import with_inherited_settings
+    merged = merge_config([Path(part) if isinstance(part, os.PathLike) else part for part in parts], overrides, flags)
+    backend = merged.value.get("backend")
+    with using_plugins(backend if backend in get_args(Backend) else None):  # any other is about to be refused
+        config = validate_config(merged)
+        if config.train.init_from is None:
+            return config
+        from tfmp.tasks.seq2seq.base_model import with_inherited_settings
 
-    config = with_inherited_settings(config)
+        config = with_inherited_settings(config)
     for _, problem in dropout_conflicts(config):
         raise InputError(f"With the settings of {config.train.init_from}: {problem}")
     return config

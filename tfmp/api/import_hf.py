@@ -8,11 +8,11 @@ from tfmp.data.token_table import TABLE_FILE, dump_tables
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.errors import InputError
 from tfmp.files import require_empty
-from tfmp.huggingface.files import TokenizerConfig
 from tfmp.importers.huggingface.checkpoint import read_hf_weights
 from tfmp.importers.huggingface.hub import SETTINGS, ModelSource
 from tfmp.importers.huggingface.settings import Settings
 from tfmp.importers.huggingface.weights import converted_weights
+from tfmp.models.huggingface import TokenizerConfig
 
 _TRAINED_LENGTH = 512  # of both families' public models
 
@@ -22,15 +22,15 @@ def import_hf(name: str, output_dir: Path, source_prefix: str | None = None, rev
     require_empty(output_dir)
     source = ModelSource(name, revision)
     settings = Settings.of(source.folder_with(SETTINGS))
-    family = settings.family(name)  # before the weights are downloaded
+    converter = settings.converter(name)  # before the weights are downloaded
     folder = source.folder_with_weights()
 
-    hf = family.read_tokenizer(folder)
+    hf = converter.read_tokenizer(folder)
     target = settings.with_bans(hf.target)
     tables = dump_tables(target if hf.source == hf.target else hf.source, target)
     tokenizers = Tokenizers(hf.models | {TABLE_FILE: tables}, source_end_token=True)
     weights, languages = read_hf_weights(folder), TokenizerConfig.of(folder)
-    model = family.fixed | family.read_settings(folder, weights)
+    model = converter.fixed | converter.read_settings(folder, weights)
     keys = {
         "model": model,
         "decoding": settings.decoding(source_prefix, hf.source),
@@ -53,6 +53,9 @@ def import_hf(name: str, output_dir: Path, source_prefix: str | None = None, rev
             f"{folder} has one embedding table and two vocabularies. Check `separate_vocabs` in tokenizer_config.json."
         )
     write_imported_run(
-        output_dir, config, tokenizers, converted_weights(weights, family, config.model, tokenizers.vocabulary, folder)
+        output_dir,
+        config,
+        tokenizers,
+        converted_weights(weights, converter, config.model, tokenizers.vocabulary, folder),
     )
     return config

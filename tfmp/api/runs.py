@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from tfmp.api.configs import using_plugins
 from tfmp.api.output_file import require_writable
 from tfmp.checkpoints.trained import open_trained
 from tfmp.engines import Runtime, open_engine
@@ -28,9 +29,11 @@ def export(
         raise InputError("--quantization applies to --format ctranslate2 only. Leave it out.")
     if output_format == "saved_model" and backend == "jax":
         raise InputError("TensorFlow writes a SavedModel, whichever engine trained the run. Leave out --backend.")
-    trained = open_trained(model_dir, checkpoint, raw_weights)
+    backend = "tensorflow" if output_format == "saved_model" else backend
+    with using_plugins(backend):
+        trained = open_trained(model_dir, checkpoint, raw_weights)
     if output_format in ("keras", "saved_model"):
-        open_engine(Runtime(choose_backend(backend if output_format == "keras" else "tensorflow")))
+        open_engine(Runtime(choose_backend(backend)))
     if quantization == "float16":
         require_fp16_range(trained, open_engine(Runtime(choose_backend(backend))))
     write_folder(trained, output_format, output_dir, quantization)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypedDict, Unpack
 
+from tfmp.api.configs import using_plugins
 from tfmp.checkpoints.trained import open_ensemble
 from tfmp.config import load_config
 from tfmp.engines.choosing import choose_inference_runtime
@@ -53,7 +54,8 @@ class Translator:
         with explaining_system_errors(), as_guest():
             runtime = choose_inference_runtime(load_config([], flags=wishes), False, query_gpus())
             choice = None if checkpoint is None else str(checkpoint)
-            members = open_ensemble(list(map(Path, folders)), choice, raw_weights)
+            with using_plugins(runtime.backend):
+                members = open_ensemble(list(map(Path, folders)), choice, raw_weights)
             self._loaded = LoadedModel(members, runtime, configure=False)
 
     def translate(

@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from tfmp.config import ModelConfig
+from tfmp.config.families import stored_model
+from tfmp.config.model import DEFAULT_FAMILY, ModelConfig
 from tfmp.data.stream import Cursor
 
 FORMAT = 2
 MANIFEST_NAME = "checkpoint.json"
-DROPOUT_KEYS = {"dropout", "attention_dropout", "ffn_dropout"}  # the keys of `model` that are not its architecture
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
@@ -65,11 +65,13 @@ def with_defaults(section: Settings, defaults: Mapping[str, Any]) -> Settings:
 
 
 def architecture_of(model: ModelConfig) -> dict[str, Any]:
-    return model.model_dump(exclude=DROPOUT_KEYS)
+    return model.model_dump(mode="json", exclude=model.dropout_keys())
 
 
 def architecture_changes(manifest: Manifest, model: ModelConfig) -> list[str]:
-    stored = architecture_of(ModelConfig(**manifest.architecture))  # a key added since takes its default
+    if (stored_type := manifest.architecture.get("type", DEFAULT_FAMILY)) != model.type:
+        return [f"`model.type` is {model.type} here and {stored_type} there"]
+    stored = architecture_of(stored_model(manifest.architecture))
     return [
         f"`model.{key}` is {value} here and {stored[key]} there"
         for key, value in architecture_of(model).items()

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import NoReturn
 
 from absl import flags
@@ -48,6 +49,14 @@ def build_parser() -> argparse.ArgumentParser:
         module = importlib.import_module(f"tfmp.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
+        command.add_argument(
+            "--plugin",
+            type=lambda text: Path(text).expanduser(),
+            action="append",
+            default=[],
+            metavar="FILE.py",
+            help="a file that registers a model of your own; may be given again",
+        )
         command.set_defaults(run=module.run)
     return parser
 
@@ -57,7 +66,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with heeding_interrupts(), explaining_system_errors():
             options = build_parser().parse_args(arguments)
-            with redirect_stdout(CheckedOutput(sys.stdout)):
+            from tfmp.api.configs import using_plugins  # pydantic would slow --help
+
+            plugins = using_plugins(getattr(options, "backend", None), options.plugin)
+            with plugins, redirect_stdout(CheckedOutput(sys.stdout)):
                 return options.run(options) or 0
     except StoppedError as error:
         log.info(str(error))

@@ -2,29 +2,17 @@
 
 import codecs
 import os
-import pkgutil
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tfmp.config.explain import Problem, dotted
+from tfmp.config.explain import dotted
 from tfmp.config.formats import is_archive, is_glob, refusal_of_format
-from tfmp.config.schema import Config, Corpus, DataConfig, ModelConfig, TrainConfig
+from tfmp.config.keys import Problem
+from tfmp.config.schema import Config, Corpus, DataConfig, TrainConfig
 from tfmp.config.yaml_tree import KeyPath
 
-IGNORED_MODEL_KEYS = {
-    "lstm": (
-        *("ffn_size", "ffn_dropout", "norm", "activation", "gated_ffn"),
-        *("positions", "relative_buckets", "relative_max_distance", "rotary_base"),
-    )
-}
 _RESERVED_PIECES = re.compile("<(/?s|unk|pad|0x[0-9A-F]{2})>")
-
-
-def model_types() -> list[str]:
-    """Listed, not imported, so that checking a config loads no framework."""
-    folder = Path(__file__).parents[1] / "models" / "architectures"
-    return sorted(module.name for module in pkgutil.iter_modules([str(folder)]))
 
 
 def find_conflicts(config: Config) -> Iterator[Problem]:
@@ -32,7 +20,7 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
         yield ("tf32",), "precision tf32 conflicts with turning TF32 off. Use precision fp32 for that."
     if config.backend == "jax" and config.xla is False:
         yield ("xla",), "JAX always compiles with XLA. Remove `xla`, or use the TensorFlow backend."
-    yield from _model_conflicts(config.model)
+    yield from config.model.conflicts()
     yield from _data_conflicts(config.data)
     yield from _train_conflicts(config.train, config.data.max_length)
     if config.data.extend_vocabulary and not config.train.init_from:
@@ -51,46 +39,13 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
 
 def dropout_conflicts(config: Config) -> Iterator[Problem]:
     """These can also arise once a fine-tuned run has inherited its base model's rates."""
-    model = config.model
-    has_dropout = model.dropout or model.attention_dropout or (model.type != "lstm" and model.ffn_dropout)
+    has_dropout = any(getattr(config.model, key) for key in config.model.dropout_keys())
     if config.train.rdrop_weight and not has_dropout:
         yield (
             ("train", "rdrop_weight"),
             "`train.rdrop_weight` compares two passes with different dropout, and this model has none. "
             "Set `model.dropout`, or remove it.",
         )
-
-
-def _model_conflicts(model: ModelConfig) -> Iterator[Problem]:
-    if model.type not in model_types():
-        yield ("model", "type"), f"`model.type` is {model.type!r}. Use one of: {', '.join(model_types())}."
-    for key in IGNORED_MODEL_KEYS.get(model.type, ()):
-        if key in model.model_fields_set:
-            yield ("model", key), f"`model.{key}` has no effect on {model.type}. Remove it, or set it null."
-    if model.positions == "relative" and model.relative_max_distance <= model.relative_buckets // 2:
-        yield (
-            ("model", "relative_max_distance"),
-            f"`model.relative_max_distance` must be over half of `model.relative_buckets` ({model.relative_buckets}). "
-            "Change either.",
-        )
-    if model.head_size is None and model.hidden_size % model.heads:
-        yield (
-            ("model", "heads" if "heads" in model.model_fields_set else "hidden_size"),
-            f"`model.heads` ({model.heads}) must divide `model.hidden_size` ({model.hidden_size}). Change either.",
-        )
-    if model.heads % model.key_value_heads:
-        yield (
-            ("model", "kv_heads"),
-            f"`model.kv_heads` ({model.kv_heads}) must divide `model.heads` ({model.heads}). Change either.",
-        )
-    if model.positions == "rotary" and model.head_width % 2:
-        yield (
-            ("model", "positions"),
-            f"Rotary positions turn a head's values in pairs, and a head has {model.head_width}. "
-            "Set `model.head_size` to an even number.",
-        )
-    if model.hidden_size % 2 or model.hidden_size < 4:
-        yield ("model", "hidden_size"), "`model.hidden_size` is split in halves. Make it even and at least 4."
 
 
 def _data_conflicts(data: DataConfig) -> Iterator[Problem]:

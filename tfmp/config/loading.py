@@ -10,8 +10,11 @@ from typing import Any
 from pydantic import ValidationError
 from ruamel.yaml import YAML
 
-from tfmp.config.combinations import IGNORED_MODEL_KEYS, find_conflicts
-from tfmp.config.explain import Problem, dotted, explain_errors, field_at
+from tfmp.config.combinations import find_conflicts
+from tfmp.config.explain import dotted, explain_errors, field_at, is_built_in_model_key
+from tfmp.config.families import UnknownModelError, family_of
+from tfmp.config.keys import Problem
+from tfmp.config.model import DEFAULT_FAMILY, ModelConfig
 from tfmp.config.presets import find_config
 from tfmp.config.schema import Config
 from tfmp.config.yaml_tree import KeyPath, Tree, parse_yaml, read_yaml
@@ -35,6 +38,12 @@ def load_config(
     flags: Mapping[str, Any] | None = None,
 ) -> Config:
     """Files and dicts first, then `key=value` overrides, then flags, which are top-level keys."""
+    return validate_config(merge_config(sources, overrides, flags))
+
+
+def merge_config(
+    sources: Sequence[str | Path | Mapping[str, Any]], overrides: Sequence[str], flags: Mapping[str, Any] | None
+) -> Tree:
     merged = Tree({})
     names = [source for source in sources if not isinstance(source, Mapping)]
     for source in sources:
@@ -51,25 +60,32 @@ def load_config(
     for key, value in (flags or {}).items():
         merged.value[key] = _resolve_paths(value, (key,), Path.cwd())
         merged.origins[(key,)] = f"--{key}"
+    merged.origins[()] = str(names[-1]) if names else "config"  # blamed for a key that nothing states
+    return merged
 
+
+def validate_config(merged: Tree) -> Config:
+    """This is where plugins are imported."""
+    model = merged.value.get("model")
     try:
-        config = Config.model_validate(_without_nulls(merged.value, ()))
+        config = Config.model_validate(_without_nulls(merged.value, (), family_of(model)))
         problems = [_blaming_override(merged, problem) for problem in find_conflicts(config)]
     except ValidationError as error:
-        problems = explain_errors(error)
+        name = model.get("type") if isinstance(model, dict) else None
+        problems = explain_errors(error, name if isinstance(name, str) else DEFAULT_FAMILY)
+    except UnknownModelError as error:
+        problems = [(("model", "type"), str(error))]
     if problems:
-        default = str(names[-1]) if names else "config"
-        raise InputError("\n".join(f"{_origin(merged, key) or default}: {text}" for key, text in problems))
+        raise InputError("\n".join(f"{_origin(merged, key)}: {text}" for key, text in problems))
     return config
 
 
 def dump_config(config: Config) -> str:
     """YAML that loads back to `config`, with every default written out."""
-    ignored = set(IGNORED_MODEL_KEYS.get(config.model.type, ()))
     yaml = YAML(pure=True)
     yaml.width = 4096
     text = io.StringIO()
-    yaml.dump(config.model_dump(mode="json", exclude_none=True, exclude={"model": ignored}), text)
+    yaml.dump(config.model_dump(mode="json", exclude_none=True), text)
     return text.getvalue()
 
 
@@ -120,16 +136,16 @@ def _merge(old: Any, new: Any, path: KeyPath) -> Any:
     return old | {key: _merge(old.get(key), value, (*path, key)) for key, value in new.items()}
 
 
-def _without_nulls(value: Any, path: KeyPath) -> Any:
+def _without_nulls(value: Any, path: KeyPath, family: type[ModelConfig]) -> Any:
     if isinstance(value, list):
-        return [_without_nulls(item, (*path, index)) for index, item in enumerate(value)]
+        return [_without_nulls(item, (*path, index), family) for index, item in enumerate(value)]
     if not isinstance(value, dict):
         return value
     # A misspelt key stays, null or not, so that it is refused.
     return {
-        key: _without_nulls(item, (*path, key))
+        key: _without_nulls(item, (*path, key), family)
         for key, item in value.items()
-        if item is not None or field_at((*path, key)) is None
+        if item is not None or not (field_at((*path, key), family) or is_built_in_model_key((*path, key)))
     }
 
 

@@ -1,25 +1,20 @@
-"""Every config key, with its type, default and meaning. `docs/config.md` is generated from this file."""
+"""Every config key outside `model`, with its type, default and meaning. `docs/config.md` is generated from them."""
 
 import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, SerializeAsAny, Tag
 
+from tfmp.config.families import family_of
 from tfmp.config.formats import format_of
+from tfmp.config.keys import Count, CountOrZero, Few, Length, NotNegative, Positive, Section, Share, Size, Tokens
+from tfmp.config.keys import key as _key
+from tfmp.config.model import ModelConfig
 
 
-def _allow_exponent(value: Any) -> Any:
-    if isinstance(value, str) and "e" in value.lower():
-        try:
-            return float(value)
-        except ValueError:
-            return value
-    return value
-
-
-def _allow_switch(value: Any) -> Any:
-    return {"true": "all", "false": "none"}.get(str(value).lower(), value)
+def _in_its_family(value: Any) -> Any:
+    return family_of(value).model_validate(value) if isinstance(value, dict) else value
 
 
 def _allow_single(value: Any) -> Any:
@@ -38,17 +33,6 @@ def _allow_capitals(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
-Count = Annotated[int, Field(ge=1), BeforeValidator(_allow_exponent)]
-CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_allow_exponent)]
-# These ceilings lie far beyond any real model. They turn a slip of the keyboard into a message.
-Size = Annotated[int, Field(ge=1, le=2**24), BeforeValidator(_allow_exponent)]
-Length = Annotated[int, Field(ge=1, le=2**20), BeforeValidator(_allow_exponent)]
-Few = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_allow_exponent)]
-Tokens = Annotated[int, Field(ge=1, le=2**30), BeforeValidator(_allow_exponent)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
 Backend = Literal["tensorflow", "jax"]
 Device = Literal["auto", "gpu", "cpu"]
@@ -65,14 +49,6 @@ ONE_CORPUS, SEVERAL_CORPORA = "<one>", "<several>"  # the arms of `data.eval`, w
 def begins_with(name: str, prefix: str) -> bool:
     """A layer's number counts whole, so `encoder.1` does not begin `encoder.10`."""
     return name.startswith(prefix) and not (prefix[-1:].isdecimal() and name[len(prefix) :][:1].isdecimal())
-
-
-def _key(default: Any, meaning: str) -> Any:
-    return Field(default=default, description=meaning)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
 
 class Corpus(Section):
@@ -196,87 +172,6 @@ class DataConfig(Section):
     @property
     def length_limits(self) -> tuple[int, int]:
         return self.max_source_length or self.max_length, self.max_target_length or self.max_length
-
-
-class ModelConfig(Section):
-    type: str = _key("transformer", "`transformer` or `lstm`.")
-    encoder_layers: Few = _key(6, "Layers in the encoder.")
-    decoder_layers: Few = _key(6, "Layers in the decoder.")
-    hidden_size: Length = _key(512, "The width of embeddings and layers.")
-    ffn_size: Size = _key(2048, "The inner width of the feed-forward blocks. Transformer only.")
-    heads: Count = _key(8, "Attention heads.")
-    kv_heads: Count | None = _key(
-        None,
-        "Heads of keys and values, each shared by a group of query heads. It must divide `heads`, its default.",
-    )
-    head_size: Few | None = _key(None, "The width of each head. If unset, it is `hidden_size` divided by `heads`.")
-    norm: Literal["pre", "post"] = _key("pre", "Normalise before or after each block. Transformer only.")
-    norm_type: Literal["layer", "rms"] = _key("layer", "`rms` is T5's norm, which subtracts no mean and adds no bias.")
-    norm_epsilon: Positive = _key(1e-5, "Added to the variance in layer normalisation.")
-    activation: Literal["relu", "gelu", "gelu_tanh", "swish"] = _key(
-        "relu", "The feed-forward blocks' function. `gelu_tanh` is GELU's approximation by tanh. Transformer only."
-    )
-    gated_ffn: bool = _key(False, "Multiply the activation by a second projection, as Flan-T5 does. Transformer only.")
-    positions: Literal["concatenated", "interleaved", "marian", "relative", "rotary"] = _key(
-        "concatenated",
-        "`concatenated` adds sines and then cosines from position 1, `interleaved` alternates them from 0, and "
-        "`marian` is OPUS-MT's table. `relative` is T5's learnt bias on attention scores. `rotary` turns the queries "
-        "and keys of self-attention, as Llama does. Transformer only.",
-    )
-    rotary_base: Annotated[float, Field(gt=1, allow_inf_nan=False)] = _key(
-        10_000.0, "With `positions: rotary`, the base of the wavelengths, which `transformers` calls `rope_theta`."
-    )
-    relative_buckets: Annotated[int, Field(ge=4, le=4096)] = _key(
-        32, "With `positions: relative`, the number of groups of distances that each get a bias."
-    )
-    relative_max_distance: Length = _key(128, "With `positions: relative`, all longer distances share one bias.")
-    max_positions: Length | None = _key(
-        None,
-        "The most tokens that a Marian model takes in `transformers`, kept for its export. tfmp has no such limit.",
-    )
-    bias: bool = _key(True, "Whether the dense layers have biases.")
-    scale_attention: bool = _key(True, "Divide attention scores by the square root of the head's width.")
-    scale_embeddings: bool = _key(True, "Multiply embeddings by the square root of `hidden_size`.")
-    scale_output: bool = _key(False, "Divide the decoder's output by the square root of `hidden_size`, as T5 does.")
-    tie_embeddings: Annotated[Literal["all", "target", "inputs", "none"], BeforeValidator(_allow_switch)] = _key(
-        "all",
-        "`all` has one table for the source, the target and the output. `target` shares the target's with the output, "
-        "`inputs` shares the source's with the target, and `none` has three.",
-    )
-    output_bias: bool = _key(False, "Add a bias to the logits.")
-    dropout: Share = _key(0.1, "The dropout rate on embeddings and on each block's output.")
-    attention_dropout: Share = _key(0.1, "The dropout rate on attention weights.")
-    ffn_dropout: Share = _key(0.1, "The dropout rate inside the feed-forward blocks. Transformer only.")
-
-    @property
-    def head_width(self) -> int:
-        return self.head_size or self.hidden_size // self.heads
-
-    @property
-    def attention_size(self) -> int:
-        """The width of all heads together."""
-        return self.heads * self.head_width
-
-    @property
-    def key_value_heads(self) -> int:
-        return self.kv_heads or self.heads
-
-    @property
-    def key_size(self) -> int:
-        """The width of all the keys' heads together, and of the values'."""
-        return self.key_value_heads * self.head_width
-
-    @property
-    def attention_scale(self) -> float:
-        return self.head_width**-0.5 if self.scale_attention else 1.0
-
-    @property
-    def has_source_table(self) -> bool:
-        return self.tie_embeddings in ("target", "none")
-
-    @property
-    def has_output_table(self) -> bool:
-        return self.tie_embeddings in ("inputs", "none")
 
 
 class OptimizerConfig(Section):
@@ -431,7 +326,9 @@ class Config(Section):
     )
     xla: bool | None = _key(None, "TensorFlow only. If unset, on for GPUs; on a CPU, for the training step alone.")
     data: DataConfig = _key(DataConfig(), "")
-    model: ModelConfig = _key(ModelConfig(), "")
+    model: Annotated[SerializeAsAny[ModelConfig], BeforeValidator(_in_its_family)] = Field(
+        default_factory=lambda: _in_its_family({})
+    )
     optimizer: OptimizerConfig = _key(OptimizerConfig(), "")
     train: TrainConfig = _key(TrainConfig(), "")
     decoding: DecodingConfig = _key(DecodingConfig(), "")

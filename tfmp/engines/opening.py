@@ -89,6 +89,14 @@ def as_guest() -> Iterator[None]:
         yield
 
 
+def load_keras(backend: str) -> None:
+    """Quietly, and touching no device, before a user's code imports it. `choose_backend` comes first."""
+    if loaded_backend() is None:
+        with nullcontext() if os.environ.get("TFMP_FRAMEWORK_LOGS") else _native_output_hidden():
+            for name in (backend, "keras"):
+                import_framework(name, backend)
+
+
 def load_framework(backend: str) -> None:
     """The slow part of `open_engine` that touches no device, done faster. Not for a process with a user's code in it.
 

@@ -9,6 +9,7 @@ import numpy as np
 from tfmp.checkpoints.trained import Trained
 from tfmp.errors import InputError
 from tfmp.kernels.sinusoids import position_table
+from tfmp.models import Transformer
 
 _STORED_POSITIONS = 2048
 _BANNING_BIAS = -1e4  # CTranslate2's format has no list of banned tokens. This fits float16.
@@ -16,7 +17,7 @@ _BANNING_BIAS = -1e4  # CTranslate2's format has no list of banned tokens. This 
 
 def export_ctranslate2(trained: Trained, folder: Path, quantization: str = "float32") -> None:
     model, tokenizers = trained.config.model, trained.tokenizers
-    if model.type != "transformer":
+    if type(model) is not Transformer:  # a subclass has other layers
         raise InputError(f"CTranslate2 has no `model.type: {model.type}`. Export it with --format keras.")
     unsupported = ["`model.positions: rotary`"] * (model.positions == "rotary")
     unsupported += [f"`model.kv_heads: {model.kv_heads}`"] * (model.key_value_heads != model.heads)
@@ -66,6 +67,7 @@ def export_ctranslate2(trained: Trained, folder: Path, quantization: str = "floa
 
 def _copy_weights(spec: Any, trained: Trained, dtype: Any) -> None:
     model, vocabulary = trained.config.model, trained.tokenizers.vocabulary
+    assert isinstance(model, Transformer)
     weights = {name: value.astype(dtype, copy=False) for name, value in trained.weights.items()}
 
     def norm(into: Any, name: str) -> None:

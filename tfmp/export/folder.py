@@ -26,7 +26,7 @@ def export(trained: Trained, output_format: str, folder: Path, quantization: str
 
 
 def _export_keras(trained: Trained, path: Path) -> None:
-    from tfmp.models import TranslationModel  # which needs an open engine
+    from tfmp.models.model import TranslationModel  # which needs an open engine
 
     vocabulary = trained.tokenizers.vocabulary
     model = TranslationModel(trained.config.model, vocabulary.source_size, vocabulary.target_size, vocabulary.start_id)

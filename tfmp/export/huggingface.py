@@ -7,9 +7,8 @@ from tfmp.checkpoints.store import Arrays, write_arrays
 from tfmp.checkpoints.trained import Trained
 from tfmp.config import DecodingConfig
 from tfmp.errors import InputError
-from tfmp.huggingface import FAMILIES, Family
-from tfmp.huggingface.files import write_json
 from tfmp.logs import log
+from tfmp.models.huggingface import Converter, all_converters, write_json
 
 _PADDING = "<pad>"
 _USUAL_LENGTH = 512
@@ -17,16 +16,19 @@ _USUAL_LENGTH = 512
 
 def export_huggingface(trained: Trained, folder: Path) -> None:
     config, tokenizers, target = trained.config, trained.tokenizers, trained.tokenizers.target
-    family, longest = _family_of(trained), max(config.model.max_positions or _USUAL_LENGTH, config.data.max_length)
+    converter, longest = (
+        _converter_for(trained),
+        max(config.model.max_positions or _USUAL_LENGTH, config.data.max_length),
+    )
     ids = {
         "decoder_start_token_id": target.start_id,
         "eos_token_id": target.end_id,
         "pad_token_id": target.tokens.index(_PADDING),
     }
-    settings = family.hf_settings(config.model, tokenizers, longest)
+    settings = converter.hf_settings(config.model, tokenizers, longest)
     header: dict[str, Any] = {
-        "model_type": family.model_type,
-        "architectures": [family.architecture],
+        "model_type": converter.model_type,
+        "architectures": [converter.architecture],
         "is_encoder_decoder": True,
     }
     if prefix := config.decoding.source_prefix:
@@ -47,9 +49,9 @@ def export_huggingface(trained: Trained, folder: Path) -> None:
     languages = {"source_lang": config.data.source_language, "target_lang": config.data.target_language}
     options = {"model_max_length": longest, "clean_up_tokenization_spaces": False}
     write_json(
-        folder / "tokenizer_config.json", family.write_tokenizer(tokenizers, folder) | signs | languages | options
+        folder / "tokenizer_config.json", converter.write_tokenizer(tokenizers, folder) | signs | languages | options
     )
-    _write_weights(trained, family, settings["tie_word_embeddings"], folder / "model.safetensors")
+    _write_weights(trained, converter, settings["tie_word_embeddings"], folder / "model.safetensors")
 
 
 def _generation_settings(ours: DecodingConfig, longest: int) -> dict[str, Any]:
@@ -64,20 +66,24 @@ def _generation_settings(ours: DecodingConfig, longest: int) -> dict[str, Any]:
     return search | ({"renormalize_logits": True} if ours.renormalize_logits else {})
 
 
-def _family_of(trained: Trained) -> Family:
+def _converter_for(trained: Trained) -> Converter[Any]:
     model, tokenizers = trained.config.model, trained.tokenizers
+    if not (candidates := [each for each in all_converters().values() if each.fixed["type"] == model.type]):
+        raise InputError(
+            f"`transformers` has no `model.type: {model.type}`. Export it with --format keras or saved_model."
+        )
     obstacles = {
-        family: [
+        converter: [
             *(
                 f"`model.{key}: {str(getattr(model, key)).lower()}`"
-                for key, value in family.fixed.items()
+                for key, value in converter.fixed.items()
                 if getattr(model, key) != value
             ),
-            *family.obstacles(model, tokenizers),
+            *converter.obstacles(model, tokenizers),
         ]
-        for family in FAMILIES.values()
+        for converter in candidates
     }
-    nearest = min(obstacles, key=lambda family: len(obstacles[family]))
+    nearest = min(obstacles, key=lambda converter: len(obstacles[converter]))
     found, sides = obstacles[nearest], (tokenizers.source, tokenizers.target)
     found += [f"`model.kv_heads: {model.kv_heads}`"] * (model.key_value_heads != model.heads)
     found += ["a vocabulary without SentencePiece"] * any(side.model is None for side in sides)
@@ -91,10 +97,10 @@ def _family_of(trained: Trained) -> Family:
     return nearest
 
 
-def _write_weights(trained: Trained, family: Family, are_tied: bool, path: Path) -> None:
+def _write_weights(trained: Trained, converter: Converter[Any], are_tied: bool, path: Path) -> None:
     """Where config.json does not tie the tables, each is written under all of its names."""
     hf: Arrays = {}
-    for weight in family.weights(trained.config.model, trained.tokenizers.vocabulary):
+    for weight in converter.weights(trained.config.model, trained.tokenizers.vocabulary):
         parts = weight.split(trained.weights[weight.ours])
         hf |= dict(zip(weight.hf, parts, strict=True)) | dict.fromkeys(() if are_tied else weight.copies, parts[0])
     write_arrays(hf, path, {"format": "pt"})

@@ -23,7 +23,7 @@ from tfmp.generate.source_tags import SourceTags
 from tfmp.generate.translation import Translation, as_one_line, best_joined, joined, not_finite
 from tfmp.kernels.tensors import shape_of
 from tfmp.logs import log
-from tfmp.models import TranslationModel
+from tfmp.models.model import TranslationModel
 
 _LONG_LINES_NAMED = 3
 _TUNED: CompilerOptions = QUICK_TO_COMPILE | {"xla_gpu_autotune_level": 4}

@@ -8,7 +8,7 @@ from keras import ops
 
 from tfmp.engines.base import Group, Tensor
 from tfmp.layers.context import DecodeSizes, DecodeState
-from tfmp.models import TranslationModel
+from tfmp.models.model import TranslationModel
 
 States = list[DecodeState]  # one for each model
 

@@ -13,7 +13,7 @@ from tfmp.data.tokenizer import Tokenizers
 from tfmp.engines.base import Engine, Group, Tensor
 
 if TYPE_CHECKING:
-    from tfmp.models import TranslationModel
+    from tfmp.models.model import TranslationModel
 
 EncodedPair = tuple[list[int], list[int]]
 

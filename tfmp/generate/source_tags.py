@@ -27,7 +27,7 @@ class SourceTags:
         # One that has a closing tag is markup, which belongs to its own sentence.
         tags = [f"{tag} " for tag in special if regex.fullmatch("<[^/]+>", tag) and f"</{tag[1:]}" not in special]
         patterns = [as_pattern(text) for text in sorted({*prefixes, *tags} - {""}, key=lambda text: (-len(text), text))]
-        patterns += [*_USUAL_TAGS, *[_T5_TASK] * bool(source.table and config.model.positions == "relative")]
+        patterns += [*_USUAL_TAGS, *[_T5_TASK] * bool(source.table and config.model.position_encoding == "relative")]
         choices = [prefix.strip() for prefix in prefixes] if len(prefixes) > 1 and all(prefixes) else []
         if all(regex.search(LANGUAGE_CODE, prefix) for prefix in prefixes):  # so not if it was fine-tuned without
             choices = language_codes(source) or choices

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+SINUSOIDS = ("concatenated", "interleaved", "marian")
+
 
 def waves(size: int, layout: str) -> tuple[np.ndarray, np.ndarray, int]:
     """Each column's frequency, whether it is a cosine, and the number of the first position."""

@@ -70,7 +70,7 @@ class SelfAttention(_Attention):
         self.qkv = self.new_dense("qkv", config.hidden_size, config.attention_size + 2 * config.key_size)
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:
-        if self.settings.positions == "rotary":
+        if self.settings.rotary_theta:
             qkv = QKV(self._positioned(rows.run.kernels.projection(x, self.qkv.values()), rows.positions))
         else:
             qkv = rows.run.kernels.project_qkv([(x, self.qkv.values())], self.options)
@@ -79,10 +79,8 @@ class SelfAttention(_Attention):
     def _positioned(self, projected: Tensor, positions: Tensor) -> list[Tensor]:
         """The query, the key and the value, with rotary positions if the model has them."""
         query, key, value = split_columns(projected, self.options.sizes(projected.shape[-1]))
-        if self.settings.positions == "rotary":
-            query, key = (
-                rotate(x, positions, self.settings.head_width, self.settings.rotary_base) for x in (query, key)
-            )
+        if theta := self.settings.rotary_theta:
+            query, key = (rotate(x, positions, self.settings.head_width, theta) for x in (query, key))
         return [query, key, value]
 
     def start(self, state: DecodeState, sizes: DecodeSizes) -> None:

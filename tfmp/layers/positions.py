@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from tfmp.config import ModelConfig
 from tfmp.kernels.interface import Tensor
 from tfmp.kernels.sinusoids import position_table, waves
 from tfmp.kernels.tensors import to_float32
@@ -14,12 +13,12 @@ from tfmp.layers.core import NamedLayer
 from tfmp.layers.weights import WeightSpec, unit_rows
 
 
-def sinusoids(positions: Tensor, length: Any, config: ModelConfig) -> Tensor:
+def sinusoids(positions: Tensor, length: Any, size: int, kind: str) -> Tensor:
     """From a table where the greatest length is known, and else computed."""
     if isinstance(length, int):
-        table = position_table(length, config.hidden_size, config.positions)
+        table = position_table(length, size, kind)
         return ops.take(ops.convert_to_tensor(table), positions, axis=0)
-    frequencies, is_cosine, first = waves(config.hidden_size, config.positions)
+    frequencies, is_cosine, first = waves(size, kind)
     angles = to_float32(positions + first)[..., None] * frequencies.astype(np.float32)
     return ops.where(is_cosine, ops.cos(angles), ops.sin(angles))
 
@@ -42,11 +41,10 @@ def distance_buckets(buckets: int, longest: int, looks_ahead: bool) -> np.ndarra
 class PositionBias(NamedLayer):
     """One for each stack. A sentence's tokens are neighbours in a packed row, so all rows have the same distances."""
 
-    def __init__(self, name: str, policy: str, config: ModelConfig, looks_ahead: bool) -> None:
+    def __init__(self, name: str, policy: str, heads: int, buckets: int, longest: int, looks_ahead: bool) -> None:
         super().__init__(name, policy)
-        shape = (config.relative_buckets, config.heads)
-        self.table = self.new_weight("table", WeightSpec(shape, unit_rows, is_decayed=True))
-        self._longest, self._looks_ahead = config.relative_max_distance, looks_ahead
+        self.table = self.new_weight("table", WeightSpec((buckets, heads), unit_rows, is_decayed=True))
+        self._longest, self._looks_ahead = longest, looks_ahead
 
     def at(self, offsets: Tensor) -> Tensor:
         """The bias [..., heads] on a key that lies that many slots after its query."""

@@ -5,20 +5,26 @@ from dataclasses import replace
 
 import keras
 
-from tfmp.config import ModelConfig
+from tfmp.config.model import BlockSize, ModelConfig
 from tfmp.kernels.fp8 import Neighbours
 from tfmp.kernels.interface import Tensor
 from tfmp.kernels.tensors import shape_of
 from tfmp.layers.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
 from tfmp.layers.core import Dense, NamedLayer, Norm
-from tfmp.layers.positions import PositionBias
 
 
 class Block(NamedLayer):
     """A residual branch, less the bias of its `last` layer: the stack adds that, with dropout and the norm."""
 
-    input_role: str  # of the one dense layer that reads the block's input
+    # Of the one dense layer that reads the block's input. Stating it promises that nothing else reads that, and that
+    # the result is `last`'s as it is. In fp8, the norms then hand those two layers their tensors already scaled.
+    input_role: str | None = None
     source_role: str | None = None  # of the dense layer that reads the encoded source, if one does
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "call" in vars(cls) and "input_role" not in vars(cls):  # the promise was about another `call`
+            cls.input_role = None
 
     def __init__(self, name: str, policy: str, config: ModelConfig, inner_size: int) -> None:
         super().__init__(name, policy)
@@ -46,17 +52,26 @@ class Block(NamedLayer):
         """Forward FLOPs a token in matmuls that involve no weight."""
         return 0
 
+    def size(self) -> BlockSize:
+        """It takes the block to save its input, the residual sum, each dense layer's output, and `last`'s input."""
+        specs = [weight.spec for weight in self.weights if len(weight.shape) > 1]
+        dense, (inner, hidden) = [spec.shape for spec in specs if spec.is_dense_matrix], self.last.kernel.shape
+        return BlockSize(
+            weights=sum(spec.size for spec in specs),
+            saved=hidden + sum(outputs for _, outputs in dense) + inner,
+            attends=self.attention_flops(1) > 0,
+            dense_widths=tuple(width for shape in dense for width in shape),
+        )
+
 
 class Stack(NamedLayer):
     def __init__(self, name: str, policy: str, config: ModelConfig, blocks: Sequence[Block]) -> None:
         super().__init__(name, policy)
-        self.position_bias = None
-        if config.positions == "relative":
-            self.position_bias = PositionBias(f"{name}.position_bias", policy, config, looks_ahead=name == "encoder")
+        self.position_bias = config.position_bias(f"{name}.position_bias", policy, looks_ahead=name == "encoder")
         self.blocks = list(blocks)
         self.dropout_rate = config.dropout
         self.final_norm = None
-        if config.norm == "pre":
+        if config.is_pre_norm:
             self.final_norm = Norm(f"{name}.norm", policy, config)
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:
@@ -70,12 +85,12 @@ class Stack(NamedLayer):
         return self._run(x, INFERENCE, lambda block, inputs: block.decode(inputs, step))
 
     def norm_neighbours(self) -> dict[str, Neighbours]:
+        lasts = [block.last.name if block.input_role else None for block in self.blocks]
         if self.final_norm is None:  # a norm's output is then the next residual too, which needs its 16 bits
-            return {block.norm.name: Neighbours(block.last.name, None) for block in self.blocks}
+            return {block.norm.name: Neighbours(last, None) for block, last in zip(self.blocks, lasts, strict=True)}
         norms = [*(block.norm.name for block in self.blocks), self.final_norm.name]
-        before = [None, *(block.last.name for block in self.blocks)]
-        after = [*(f"{block.name}.{block.input_role}" for block in self.blocks), None]
-        return dict(zip(norms, map(Neighbours, before, after), strict=True))
+        firsts = [f"{block.name}.{block.input_role}" if block.input_role else None for block in self.blocks]
+        return dict(zip(norms, map(Neighbours, [None, *lasts], [*firsts, None]), strict=True))
 
     def _run(self, x: Tensor, run: Pass, apply: Callable[[Block, Tensor], Tensor]) -> Tensor:
         norms = [block.norm.values() for block in self.blocks]

@@ -1,18 +1,20 @@
-"""The encoder-decoder that every architecture fills with its blocks."""
+"""The encoder-decoder that every family fills with its blocks."""
 
-import importlib
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import keras
 from keras import ops
 
-from tfmp.config import ModelConfig
+from tfmp.config.families import stored_model
+from tfmp.config.model import ModelConfig
 from tfmp.data.rows import Plane
 from tfmp.data.tokenizer import Vocabulary
 from tfmp.kernels.fp8 import Neighbours
 from tfmp.kernels.interface import Kernels, OutputWeights, Tensor
 from tfmp.kernels.reference import log_probabilities
+from tfmp.kernels.sinusoids import SINUSOIDS
 from tfmp.kernels.tensors import MASKED, drop, shape_of, to_float32
 from tfmp.layers.attention import cache_rows, past_rows
 from tfmp.layers.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
@@ -21,6 +23,7 @@ from tfmp.layers.positions import sinusoids
 from tfmp.layers.stack import Stack
 from tfmp.layers.weights import WeightSpec, vocabulary_specs
 from tfmp.models import rdrop
+from tfmp.models.blocks import build_layers
 from tfmp.precisions import PRECISIONS
 
 # In `DecodeState.hypotheses`: for each position, the beam whose slot of the cache this hypothesis descends from,
@@ -39,7 +42,7 @@ class TranslationModel(keras.Model):
         start_id: int,
         policy: str = "float32",
     ) -> None:
-        super().__init__(name=settings.type, dtype=policy)
+        super().__init__(name=re.sub(r"\W", "_", settings.type), dtype=policy)
         self.settings = settings
         self.source_vocab_size, self.target_vocab_size = source_vocab_size, target_vocab_size
         self.start_id = start_id
@@ -52,15 +55,11 @@ class TranslationModel(keras.Model):
         self.source_embedding, self.output_embedding = embedding("source_embedding"), embedding("output")
         self.output_bias = add_weight(self, "output.bias", specs["output.bias"]) if settings.output_bias else None
 
-        architecture = importlib.import_module(f"tfmp.models.architectures.{settings.type}")
-        self.adds_sinusoids = architecture.USES_POSITIONS and settings.positions not in ("relative", "rotary")
+        def stack(name: str) -> Stack:
+            layers = build_layers(settings, name, policy).values()
+            return Stack(name, policy, settings, [block for layer in layers for block in layer])
 
-        def stack(name: str, layer: Any, depth: int) -> Stack:
-            blocks = [block for index in range(depth) for block in layer(f"{name}.{index}", policy, settings)]
-            return Stack(name, policy, settings, blocks)
-
-        self.encoder = stack("encoder", architecture.encoder_layer, settings.encoder_layers)
-        self.decoder = stack("decoder", architecture.decoder_layer, settings.decoder_layers)
+        self.encoder, self.decoder = stack("encoder"), stack("decoder")
         self.built = True
 
     def using(self, weights: Mapping[str, Tensor]) -> keras.StatelessScope:
@@ -212,7 +211,7 @@ class TranslationModel(keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         return {
-            "settings": self.settings.model_dump(),
+            "settings": self.settings.model_dump(mode="json"),
             "source_vocab_size": self.source_vocab_size,
             "target_vocab_size": self.target_vocab_size,
             "start_id": self.start_id,
@@ -222,7 +221,7 @@ class TranslationModel(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "TranslationModel":
         arguments = dict(config)
-        return cls(ModelConfig(**arguments.pop("settings")), **arguments)
+        return cls(stored_model(arguments.pop("settings")), **arguments)
 
     def _hidden(self, rows: Tensor, run: Pass) -> Tensor:
         source, target = (
@@ -242,8 +241,8 @@ class TranslationModel(keras.Model):
         return ops.cast(to_float32(hidden) * self.settings.hidden_size**-0.5, hidden.dtype)
 
     def _embed(self, x: Tensor, positions: Tensor, length: Any, run: Pass, site: str) -> Tensor:
-        if self.adds_sinusoids:
-            x = x + sinusoids(positions, length, self.settings)
+        if (kind := self.settings.position_encoding) in SINUSOIDS:
+            x = x + sinusoids(positions, length, self.settings.hidden_size, str(kind))
         return ops.cast(drop(x, run.dropout(self.settings.dropout, site)), self.compute_dtype)
 
 

@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tfmp.config import Config
 from tfmp.engines.opening import loaded_backend
 from tfmp.environment import set_up_environment
 from tfmp.errors import CrashError, StoppedError, TfmpError, explaining_system_errors
@@ -46,7 +47,9 @@ def run_job(function: Callable[..., Result], *arguments: Any) -> Result:
     environment = dict(os.environ)
     set_up_environment(environment)
     if backend := loaded_backend():
-        environment["KERAS_BACKEND"] = backend
+        # A config brings its plugin along, and so imports Keras before the job can choose.
+        stated = next((each.backend for each in arguments if isinstance(each, Config)), None)
+        environment["KERAS_BACKEND"] = stated or environment.get("TFMP_BACKEND") or backend
     with _started(function, arguments, environment, subprocess.PIPE, _JOB) as (process, exchange):
         try:
             last_words = _relay_log(process)

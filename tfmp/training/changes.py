@@ -58,13 +58,13 @@ def refuse_changes_to_finished(run: RunDirectory, config: Config, reason: str) -
         return
     # A default that has changed since, or a key that did not exist then, is not the user's doing.
     stored, stated = (flatten(each.model_dump(mode="json", exclude_unset=True)) for each in (earlier, config))
-    defaults = flatten(Config().model_dump(mode="json"))
+    defaults = flatten(Config(model=type(config.model).model_construct()).model_dump(mode="json"))
     ignored = [
         f"`{key}` ({change})"
         for key, change in _changes(earlier, config).items()
         if key not in _OPERATIONAL
         and not key.startswith("data.")
-        and (key in stored or defaults[key] is None)  # which is never stored
+        and (key in stored or defaults.get(key) is None)  # which is never stored
         and (key in stated or not key.startswith("decoding."))
     ]
     if ignored:

@@ -13,6 +13,7 @@ from tfmp.frameworks import gpu_install, release
 from tfmp.hardware.nvml import GpuQuery, cuda_driver_version
 from tfmp.kernels.interface import Kernels
 from tfmp.kernels.target import Target
+from tfmp.models.blocks import layer_sizes
 
 FP8_CASTS = "fp8 casts"  # the one operation with no reference
 
@@ -69,10 +70,8 @@ class KernelChoice:
 def choose_kernels(config: Config, runtime: Runtime, gpu_query: GpuQuery) -> KernelChoice:
     """What the settings and the install allow. The fused ones have yet to be compared with their reference."""
     operations = ["attention", "norm", "activation", "loss", *([FP8_CASTS] if runtime.precision == "fp8" else [])]
-    lacking = {}
-    if config.model.type == "lstm":
+    if config.model.feed_forward is None:
         operations.remove("activation")
-        lacking["recurrence"] = "the LSTM has no fused kernel"
     capabilities = visible_capabilities(gpu_query)[: runtime.replicas] if runtime.device == "gpu" else []
     is_required = config.train.kernels == "fused"
     if obstacle := _obstacle_to_all(config, runtime, capabilities):
@@ -80,7 +79,7 @@ def choose_kernels(config: Config, runtime: Runtime, gpu_query: GpuQuery) -> Ker
     target = Target.of(
         capabilities[0], release(gpu_query.driver_cuda) if gpu_query.driver_cuda else cuda_driver_version()
     )
-    return KernelChoice(tuple(operations), lacking, target, is_required).without(_misfits(config))
+    return KernelChoice(tuple(operations), dict(config.model.unfused), target, is_required).without(_misfits(config))
 
 
 def _obstacle_to_all(config: Config, runtime: Runtime, capabilities: Sequence[tuple[int, int]]) -> str | None:
@@ -118,8 +117,14 @@ def _misfits(config: Config) -> dict[str, str]:
         misfits["attention"] = f"{size} is none of {_HEAD_SIZES}"
     if model.hidden_size > _WIDEST_NORM:
         misfits["norm"] = f"`model.hidden_size` is over {_WIDEST_NORM}"
-    sizes = {"data.max_length": width, "model.hidden_size": model.hidden_size, "model.ffn_size": model.ffn_size}
+    sizes = {"data.max_length": width, "model.hidden_size": model.hidden_size}
+    sizes |= {"model.ffn_size": model.feed_forward.size} if model.feed_forward else {}
     sizes["model.head_size"] = math.gcd(model.attention_size, 2 * model.key_size)
     if odd := [key for key, size in sizes.items() if size % _FP8_MULTIPLE]:
         misfits[FP8_CASTS] = f"`{odd[0]}` is no multiple of {_FP8_MULTIPLE}"
+        return misfits
+    for name, layer in layer_sizes(model).items():
+        if widths := [each for block in layer for each in block.dense_widths if each % _FP8_MULTIPLE]:
+            misfits[FP8_CASTS] = f"a dense layer of {name} is {widths[0]} wide, which is no multiple of {_FP8_MULTIPLE}"
+            break
     return misfits

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tfmp
+from tfmp.config.families import code_digest
 from tfmp.diagnostics.benchmarks.workload import Workload
 from tfmp.diagnostics.checks.check_environment import SPEED_VARIABLES
 from tfmp.engines.opening import package_versions
@@ -22,7 +23,7 @@ def step_fingerprint(workload: Workload, gpu_query: GpuQuery) -> str:
     optimizer = config.optimizer
     return digest_of(
         {
-            "model": config.model.model_dump(),
+            "model": [config.model.model_dump(mode="json"), code_digest(config.model)],
             "update": [optimizer.name, *map(bool, (optimizer.ema_decay, optimizer.clip_norm, optimizer.weight_decay))],
             "loss": [config.train.label_smoothing, workload.kernels.fused, config.train.recompute],
             "rdrop": bool(config.train.rdrop_weight),

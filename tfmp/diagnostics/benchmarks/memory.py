@@ -7,6 +7,7 @@ A trial still confirms the batch that is chosen.
 from tfmp.config import ModelConfig
 from tfmp.data.tokenizer import Vocabulary
 from tfmp.diagnostics.benchmarks.workload import Workload
+from tfmp.models.blocks import layer_sizes
 from tfmp.precisions import PRECISIONS
 
 _FLOAT32 = 4
@@ -20,15 +21,8 @@ def weight_count(model: ModelConfig, vocabulary: Vocabulary) -> int:
 def _weights_by_part(model: ModelConfig, vocabulary: Vocabulary) -> dict[str, int]:
     """By the start of their names."""
     hidden = model.hidden_size
-    attention = 2 * hidden * (model.attention_size + model.key_size)
-    if model.type == "lstm":
-        encoder, decoder = 7 * hidden**2, 9 * hidden**2 + attention
-    else:
-        encoder = attention + (2 + model.gated_ffn) * hidden * model.ffn_size
-        decoder = encoder + attention
     return {
-        **{f"encoder.{index}.": encoder for index in range(model.encoder_layers)},
-        **{f"decoder.{index}.": decoder for index in range(model.decoder_layers)},
+        **{f"{name}.": sum(block.weights for block in layer) for name, layer in layer_sizes(model).items()},
         "target_embedding.table": vocabulary.target_size * hidden,
         "source_embedding.table": vocabulary.source_size * hidden * model.has_source_table,
         "output.table": vocabulary.target_size * hidden * model.has_output_table,
@@ -67,19 +61,10 @@ def _bytes_a_token(workload: Workload) -> int:
     """For one token on each side."""
     config, item = workload.config, _item_bytes(workload)
     model, hidden = config.model, config.model.hidden_size
-    # Its input and the residual sum, the query and the context, the key and the value.
-    attention = 2 * (hidden + model.attention_size + model.key_size)
-    if "attention" not in workload.kernels.fused:
-        attention += 2 * (model.attention_size - model.key_size)  # the reference repeats them for each query head
-        attention += model.heads * workload.shape.width * (1 + bool(model.attention_dropout))
-    if model.type == "lstm":
-        encoder = [14 * hidden]
-    else:
-        encoder = [
-            attention,
-            2 * hidden + model.ffn_size * (3 if model.gated_ffn else 1 + (model.activation != "relu")),
-        ]
-    blocks = encoder * model.encoder_layers + [*encoder, attention] * model.decoder_layers
+    scores = model.heads * workload.shape.width * (1 + bool(model.attention_dropout))
+    scores += 2 * (model.attention_size - model.key_size)  # the reference repeats keys and values for each query head
+    scores *= "attention" not in workload.kernels.fused
+    blocks = [block.saved + scores * block.attends for layer in layer_sizes(model).values() for block in layer]
     saved = 2 * hidden * len(blocks) + max(blocks) if config.train.recompute else sum(blocks)
     logits = 2 * workload.vocabulary.target_size
     if item == _FLOAT32:  # XLA then keeps what the norms and the loss work out, where in 16 bits it does that again

@@ -117,7 +117,7 @@ def _alignment_changes(config: Config, unit: int) -> Iterator[str]:
         if model.head_size
         else ("model.hidden_size", model.hidden_size, unit * model.heads, f" ({unit} for each of {model.heads} heads)"),
         ("model.head_size", model.head_size or unit, unit, ""),
-        ("model.ffn_size", model.ffn_size, unit, ""),
+        ("model.ffn_size", model.feed_forward.size if model.feed_forward else unit, unit, ""),
         ("data.max_length", config.data.max_length, unit, ""),
     )
     for key, size, multiple, why in sizes:

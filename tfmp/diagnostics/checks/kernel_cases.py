@@ -8,6 +8,7 @@ import numpy as np
 from keras import ops
 
 from tfmp.config import Config
+from tfmp.config.model import FeedForwardConfig
 from tfmp.data.tokenizer import padded_vocabulary
 from tfmp.engines.base import Engine, Tensor
 from tfmp.engines.runtime import ENGINE_NAMES
@@ -129,7 +130,7 @@ class Cases:
                 for part in (slice(None), slice(hidden), slice(hidden, None))
             )
             biased = replace(options, position_bias=line)
-            if model.positions == "rotary":  # the layer then gives the three apart
+            if model.rotary_theta:  # the layer then gives the three apart
                 qkv = QKV(split_columns(kernels.projection(x, whole), options.sizes(all_three)))
             else:
                 qkv = kernels.project_qkv([(x, whole)], options)
@@ -146,7 +147,7 @@ class Cases:
         softening = 1.0 if model.scale_attention else model.head_width**-0.25
         weights = (self._normal(hidden, all_three, scale=scale * softening), self._normal(all_three, scale=0.1))
         inputs = [self._normal(*shape), self._normal(*shape), *weights, self._normal(hidden, hidden, scale=scale)]
-        if model.positions != "relative":
+        if model.position_encoding != "relative":
             return Case(function, inputs, shape)
         # The position bias's gradient is a small sum of terms that nearly cancel, so rounding weighs more in it.
         return Case(function, [*inputs, self._normal(model.heads, 2 * width)], shape, 2 * _TOLERANCE)
@@ -167,21 +168,22 @@ class Cases:
     def _feed_forward(self, in_fp8: bool = False) -> Case:
         """The first layer's sums are exact and never zero, or rounding would flip some ReLUs and swamp the error."""
         model, shape = self._model, (_ROWS, self._width, self._model.hidden_size)
-        activation = Activation(model.activation, model.gated_ffn)
-        wide = model.ffn_size * (1 + activation.is_gated)
+        ffn = model.feed_forward or FeedForwardConfig(4 * model.hidden_size)  # fp8's casts are compared on one anyway
+        activation = Activation(ffn.activation, ffn.is_gated)
+        wide = ffn.size * (1 + activation.is_gated)
         x, inner = (np.rint(self._normal(*size, scale=0.5)) for size in (shape, (model.hidden_size, wide)))
         bias = np.rint(self._normal(wide)) + np.float32(0.5)
         if activation != RELU:  # by a power of two, into the range where the curves differ from a ReLU
             shrink = np.float32(2.0 ** (2 - model.hidden_size.bit_length() // 2))
             inner *= shrink
             bias *= shrink
-        outer = self._normal(model.ffn_size, model.hidden_size, scale=model.ffn_size**-0.5)
+        outer = self._normal(ffn.size, model.hidden_size, scale=ffn.size**-0.5)
         amax = np.array([4, 4, 16, 256, 1, 16], np.float32)
 
         def function(kernels: Kernels, x: Tensor, inner: Tensor, bias: Tensor, outer: Tensor) -> Tensor:
             kernels = _in_fp8(kernels, amax, ["inner", "outer"]) if in_fp8 else kernels
             layers = DenseWeights("inner", inner, bias), DenseWeights("outer", outer, None)
-            dropout = self._dropout(model.ffn_dropout, _ROWS)
+            dropout = self._dropout(ffn.dropout, _ROWS)
             return to_float32(kernels.feed_forward(self._narrow(x), *layers, activation, dropout))
 
         return Case(function, (x, inner, bias, outer), shape, _FP8_TOLERANCE if in_fp8 else _TOLERANCE)

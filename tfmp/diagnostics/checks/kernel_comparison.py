@@ -67,7 +67,7 @@ def kernel_fingerprint(config: Config, runtime: Runtime, gpu_query: GpuQuery) ->
     sources = sorted(Path(tfmp.kernels.__file__).parent.rglob("*.py"))
     return digest_of(
         {
-            "sizes": [config.model.model_dump(), config.data.max_length, config.data.vocab_size],
+            "sizes": [config.model.model_dump(mode="json"), config.data.max_length, config.data.vocab_size],
             "loss": [config.train.label_smoothing, config.train.fp8_output_layer],
             "runtime": [runtime.backend, runtime.precision],
             "hardware": [

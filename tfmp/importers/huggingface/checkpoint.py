@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from tfmp.checkpoints.store import Arrays
 from tfmp.errors import InputError
-from tfmp.huggingface.files import HuggingFaceFile, read_json
+from tfmp.models.huggingface import HuggingFaceFile, read_json
 
 _EXACT_IN_FLOAT32 = ("float32", "float16", "bfloat16")
 _POINTER = b"version https://git-lfs"

@@ -1,4 +1,4 @@
-"""What a model's settings say beside its architecture: its family, and how it is meant to be decoded."""
+"""What a model's settings say beside its architecture: its converter, and how it is meant to be decoded."""
 
 import re
 from pathlib import Path
@@ -7,9 +7,8 @@ from typing import Any
 from tfmp.data.token_table import TokenTable
 from tfmp.errors import InputError
 from tfmp.generate.source_tags import LANGUAGE_CODE
-from tfmp.huggingface import FAMILIES, Family
-from tfmp.huggingface.files import HuggingFaceFile, read_json
 from tfmp.logs import log
+from tfmp.models.huggingface import Converter, HuggingFaceFile, all_converters, read_json
 
 # Settings of `generate` that change its output and that tfmp does not take over, each with the value that is no change.
 _NOT_CARRIED = {
@@ -43,17 +42,17 @@ class Settings(HuggingFaceFile, extra="allow"):
         generation = read_json(folder / "generation_config.json", cls, cls())
         return model.model_copy(update={key: value for key, value in generation if value is not None})
 
-    def family(self, name: str) -> Family:
-        if (family := FAMILIES.get(self.model_type or "")) is None:
+    def converter(self, name: str) -> Converter[Any]:
+        if (converter := all_converters().get(self.model_type or "")) is None:
             kind = f"of the type {self.model_type!r}" if self.model_type else "whose config.json has no `model_type`"
-            known = " and ".join(f"{each.title} (`{each.model_type}`)" for each in FAMILIES.values())
+            known = " and ".join(f"{each.title} (`{each.model_type}`)" for each in all_converters().values())
             raise InputError(f"{name} is a model {kind}, and tfmp imports {known}. Choose one of those.")
         if self.auto_map:
             raise InputError(
                 f"{name} brings its own code (`auto_map` in config.json), and tfmp runs none. "
-                f"Choose a plain {family.architecture}."
+                f"Choose a plain {converter.architecture}."
             )
-        return family
+        return converter
 
     def decoding(self, prefix: str | None, source: TokenTable) -> dict[str, Any]:
         for key, neutral in _NOT_CARRIED.items():

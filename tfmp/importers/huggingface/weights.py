@@ -1,6 +1,7 @@
 """Gives a checkpoint's weights tfmp's names and shapes. Each one is accounted for."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -8,21 +9,23 @@ from tfmp.checkpoints.store import Arrays
 from tfmp.config import ModelConfig
 from tfmp.data.tokenizer import Vocabulary
 from tfmp.errors import InputError
-from tfmp.huggingface import Family
 from tfmp.logs import log
+from tfmp.models.huggingface import Converter
 
 _LISTED = 4
 
 
-def converted_weights(hf: Arrays, family: Family, model: ModelConfig, vocabulary: Vocabulary, folder: Path) -> Arrays:
+def converted_weights(
+    hf: Arrays, converter: Converter[Any], model: ModelConfig, vocabulary: Vocabulary, folder: Path
+) -> Arrays:
     def refusal(problem: str) -> InputError:
         return InputError(
             f"The checkpoint in {folder} {problem}. "
-            f"Give a {family.architecture} whose weights and config.json belong together."
+            f"Give a {converter.architecture} whose weights and config.json belong together."
         )
 
     left, ours, missing = dict(hf), {}, []
-    for weight in family.weights(model, vocabulary):
+    for weight in converter.weights(model, vocabulary):
         copies = {name: left.pop(name) for name in weight.copies if name in left}
         stored_as = weight.hf[0] if weight.hf[0] in left else next(iter(copies), None)
         if copies:  # a tied table may be stored under any of its names
@@ -41,9 +44,9 @@ def converted_weights(hf: Arrays, family: Family, model: ModelConfig, vocabulary
             ours[weight.ours] = weight.joined(list(parts.values()))
     if missing:
         raise refusal(f"lacks {_listed(missing)}")
-    unused = family.unused(model, left)
+    unused = converter.unused(model, left)
     if extra := sorted(left.keys() - set(unused)):
-        raise refusal(f"has {_listed(extra)} left over, for which tfmp's {family.title} has no place")
+        raise refusal(f"has {_listed(extra)} left over, for which tfmp's {converter.title} has no place")
     if unused:
         log.info(f"Leaving out {_listed(unused)}, which the model does not need")
     return ours

@@ -69,7 +69,11 @@ def converted_weights(checkpoint: TheirCheckpoint, settings: ModelConfig, vocabu
     }
     weights, unused = {}, set(variables)
     for name, shape in build_model(settings, vocabulary, "fp32").weight_shapes().items():
-        parts = [by_token[name]] if name in by_token else list(_opennmt_names(name, settings.norm))
+        parts = (
+            [by_token[name]]
+            if name in by_token
+            else list(_opennmt_names(name, "pre" if settings.is_pre_norm else "post"))
+        )
         if missing := [part for part in parts if part not in variables]:
             raise _not_plain(checkpoint, f"it has no {missing[0]}")
         unused -= set(parts)

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tfmp.checkpoints.manifest import DROPOUT_KEYS, Manifest, architecture_of
+from tfmp.checkpoints.manifest import Manifest, architecture_of
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.store import Arrays
 from tfmp.checkpoints.trained import Trained, open_trained, require_match, run_folder
 from tfmp.config import Config, Corpus, DataConfig, ModelConfig
+from tfmp.config.families import family_of, stored_model
 from tfmp.data.tokenizer import Tokenizers, Vocabulary
 from tfmp.errors import InputError
 from tfmp.layers.weights import WeightSpec, generator_for, vocabulary_specs
@@ -21,14 +22,13 @@ def with_inherited_settings(config: Config) -> Config:
         return config
     run = RunDirectory(config.model_dir) if config.model_dir else None
     if run and (manifest := run.newest_manifest()):  # the base model may be gone by now
-        model, earlier = ModelConfig(**manifest.architecture), run.earlier_config()
+        model, earlier = stored_model(manifest.architecture), run.earlier_config()
     else:
         earlier = RunDirectory.existing(run_folder(config.train.init_from)).read_config()
         model = earlier.model
     inherited = architecture_of(model) | (
-        earlier.model.model_dump(include=DROPOUT_KEYS) if earlier and earlier.data.token_table else {}
+        earlier.model.model_dump(include=model.dropout_keys()) if earlier and earlier.data.token_table else {}
     )
-    unstated = {key: value for key, value in inherited.items() if key not in config.model.model_fields_set}
     data, decoding = config.data, config.decoding
     if earlier and "source_end_token" not in data.model_fields_set:
         data = data.model_copy(update={"source_end_token": earlier.data.source_end_token})
@@ -39,8 +39,22 @@ def with_inherited_settings(config: Config) -> Config:
     if decoding.source_prefix:
         data = _with_prefix(data, decoding.source_prefix)
     return config.model_copy(
-        update={"model": config.model.model_copy(update=unstated), "data": data, "decoding": decoding}
+        update={"model": _with_unstated(config.model, inherited), "data": data, "decoding": decoding}
     )
+
+
+def _with_unstated(model: ModelConfig, inherited: dict[str, Any]) -> ModelConfig:
+    """A `model.type` that is stated and differs is left for `require_match` to refuse."""
+    stated = model.model_dump(mode="json", exclude_unset=True)
+    if stated.get("type", inherited["type"]) != inherited["type"]:
+        return model
+    family = family_of(inherited)
+    if foreign := sorted(stated.keys() - family.model_fields.keys()):
+        raise InputError(
+            f"`model.{foreign[0]}` has no effect on {inherited['type']}, which the model of `train.init_from` is. "
+            "Remove it, or set it null."
+        )
+    return stored_model(inherited | stated)
 
 
 def _prefix_to_keep(inherited: str | None, data: DataConfig) -> str | None:

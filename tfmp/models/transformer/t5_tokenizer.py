@@ -9,14 +9,15 @@ from typing import Any, Literal
 
 from tfmp.data.tokenizer import SHARED_MODEL, SPACE_MARK, Tokenizer, Tokenizers, load_piece_model, piece_messages
 from tfmp.errors import InputError
-from tfmp.huggingface.family import TheirTokenizer, token_table
-from tfmp.huggingface.files import (
+from tfmp.models.huggingface import (
     AddedToken,
     HuggingFaceFile,
+    TheirTokenizer,
     TokenizerConfig,
     added_token,
     read_json,
     read_piece_model,
+    token_table,
     write_json,
 )
 

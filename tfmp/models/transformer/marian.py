@@ -6,21 +6,29 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from tfmp.config import ModelConfig
-from tfmp.config.schema import Size
+from tfmp.config.keys import Size
 from tfmp.data.token_table import TokenTable
 from tfmp.data.tokenizer import SHARED_MODEL, Tokenizer, Tokenizers, Vocabulary
 from tfmp.errors import InputError
-from tfmp.huggingface.family import Arrays, Family, TheirTokenizer, Weight, attention, dense, norm, tables, token_table
-from tfmp.huggingface.files import (
+from tfmp.kernels.sinusoids import position_table
+from tfmp.models.huggingface import (
+    Arrays,
+    Converter,
     HuggingFaceFile,
+    TheirTokenizer,
     TokenizerConfig,
+    Weight,
     added_token,
+    attention,
+    dense,
+    norm,
     read_json,
     read_piece_model,
+    tables,
+    token_table,
     write_json,
 )
-from tfmp.kernels.sinusoids import position_table
+from tfmp.models.transformer.config import Transformer
 
 _ACTIVATIONS = {
     "relu": "relu",
@@ -57,7 +65,7 @@ class _Config(HuggingFaceFile):
     eos_token_id: int = 0
 
 
-class Marian(Family):
+class Marian(Converter[Transformer]):
     model_type, title, architecture = "marian", "Marian", "MarianMTModel"
     fixed: ClassVar[dict[str, Any]] = {
         "type": "transformer",
@@ -100,7 +108,7 @@ class Marian(Family):
             "ffn_dropout": hf.activation_dropout,
         }
 
-    def hf_settings(self, model: ModelConfig, tokenizers: Tokenizers, max_length: int) -> dict[str, Any]:
+    def hf_settings(self, model: Transformer, tokenizers: Tokenizers, max_length: int) -> dict[str, Any]:
         return {
             "vocab_size": len(tokenizers.source),
             "decoder_vocab_size": len(tokenizers.target),
@@ -120,12 +128,12 @@ class Marian(Family):
             "forced_eos_token_id": tokenizers.target.end_id,
         }
 
-    def weights(self, model: ModelConfig, vocabulary: Vocabulary) -> Iterator[Weight]:
+    def weights(self, model: Transformer, vocabulary: Vocabulary) -> Iterator[Weight]:
         source = ["model.shared.weight"] * (not model.has_source_table) + ["model.encoder.embed_tokens.weight"]
         names = {"source": source, "target": ["model.decoder.embed_tokens.weight"], "output": ["lm_head.weight"]}
         yield from tables(names, model, vocabulary)
         if model.output_bias:
-            yield Weight("output.bias", ("final_logits_bias",), (1, vocabulary.target_size))
+            yield Weight("output.bias", ("final_logits_bias",), (1, vocabulary.target_size), token_axis=1)
         for stack, depth in (("encoder", model.encoder_layers), ("decoder", model.decoder_layers)):
             blocks = {"self_attention": "self_attn"} | (
                 {"cross_attention": "encoder_attn"} if stack == "decoder" else {}
@@ -140,7 +148,7 @@ class Marian(Family):
                 yield from dense(f"{ours}.ffn.output", [f"{hf}.fc2"], model.ffn_size, model.hidden_size, model)
                 yield from norm(f"{ours}.ffn", f"{hf}.final_layer_norm", model)
 
-    def unused(self, model: ModelConfig, weights: Arrays) -> list[str]:
+    def unused(self, model: Transformer, weights: Arrays) -> list[str]:
         """A position table counts only if it is the usual one, to within the rounding of 16 bits."""
 
         def is_usual(table: np.ndarray) -> bool:
@@ -151,7 +159,7 @@ class Marian(Family):
         shared = ["model.shared.weight"] if model.has_source_table and "model.shared.weight" in weights else []
         return [name for name in positions if name in weights and is_usual(weights[name])] + shared
 
-    def obstacles(self, model: ModelConfig, tokenizers: Tokenizers) -> Iterator[str]:
+    def obstacles(self, model: Transformer, tokenizers: Tokenizers) -> Iterator[str]:
         if model.attention_size != model.hidden_size:
             yield f"`model.head_size: {model.head_size}`"
         source, target = tokenizers.source, tokenizers.target

@@ -1,4 +1,4 @@
-"""A bidirectional LSTM encoder, and an LSTM decoder that attends to the source after each layer."""
+"""The LSTM's recurrent block."""
 
 from keras import ops
 
@@ -6,12 +6,9 @@ from tfmp.config import ModelConfig
 from tfmp.kernels.interface import Tensor
 from tfmp.kernels.recurrence import lstm, lstm_step
 from tfmp.kernels.tensors import shape_of
-from tfmp.layers.attention import CrossAttention
 from tfmp.layers.context import DecodeSizes, DecodeState, Rows, Step
 from tfmp.layers.stack import Block
 from tfmp.layers.weights import WeightSpec, glorot_uniform
-
-USES_POSITIONS = False
 
 
 class Recurrent(Block):
@@ -62,14 +59,3 @@ def _flip_second(directions: list[Tensor]) -> list[Tensor]:
 
 def _to_scan_order(directions: list[Tensor]) -> Tensor:
     return ops.transpose(ops.stack(_flip_second(directions)), (2, 0, 1, 3))
-
-
-def encoder_layer(name: str, policy: str, config: ModelConfig) -> list[Block]:
-    return [Recurrent(f"{name}.lstm", policy, config, directions=2)]
-
-
-def decoder_layer(name: str, policy: str, config: ModelConfig) -> list[Block]:
-    return [
-        Recurrent(f"{name}.lstm", policy, config, directions=1),
-        CrossAttention(f"{name}.cross_attention", policy, config),
-    ]

@@ -7,12 +7,22 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from tfmp.config import ModelConfig
-from tfmp.config.schema import Size
+from tfmp.config.keys import Size
 from tfmp.data.tokenizer import Tokenizers, Vocabulary
-from tfmp.huggingface import t5_tokenizer
-from tfmp.huggingface.family import Arrays, Family, TheirTokenizer, Weight, attention, dense, norm, tables
-from tfmp.huggingface.files import HuggingFaceFile, read_json
+from tfmp.models.huggingface import (
+    Arrays,
+    Converter,
+    HuggingFaceFile,
+    TheirTokenizer,
+    Weight,
+    attention,
+    dense,
+    norm,
+    read_json,
+    tables,
+)
+from tfmp.models.transformer import t5_tokenizer
+from tfmp.models.transformer.config import Transformer
 
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "swish": "swish", "silu": "swish"}
 _SHARED = ("shared.weight", "encoder.embed_tokens.weight")
@@ -43,7 +53,7 @@ class _Config(HuggingFaceFile):
     eos_token_id: int = 1
 
 
-class T5(Family):
+class T5(Converter[Transformer]):
     model_type, title, architecture = "t5", "T5", "T5ForConditionalGeneration"
     fixed: ClassVar[dict[str, Any]] = {
         "type": "transformer",
@@ -79,7 +89,7 @@ class T5(Family):
             **dict.fromkeys(("dropout", "attention_dropout", "ffn_dropout"), hf.dropout_rate),
         }
 
-    def hf_settings(self, model: ModelConfig, tokenizers: Tokenizers, max_length: int) -> dict[str, Any]:
+    def hf_settings(self, model: Transformer, tokenizers: Tokenizers, max_length: int) -> dict[str, Any]:
         function = {ours: hf for hf, ours in _ACTIVATIONS.items()}[model.activation]
         return {
             "vocab_size": len(tokenizers.target),
@@ -98,7 +108,7 @@ class T5(Family):
             "tie_word_embeddings": model.scale_output,
         }
 
-    def weights(self, model: ModelConfig, vocabulary: Vocabulary) -> Iterator[Weight]:
+    def weights(self, model: Transformer, vocabulary: Vocabulary) -> Iterator[Weight]:
         yield from tables({"source": _SHARED, "target": [_TARGET], "output": [_OUTPUT]}, model, vocabulary)
         for stack, depth in (("encoder", model.encoder_layers), ("decoder", model.decoder_layers)):
             bias = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
@@ -118,10 +128,10 @@ class T5(Family):
                 yield from dense(f"{ours}.ffn.output", [f"{ffn}.wo"], model.ffn_size, model.hidden_size, model)
                 yield from norm(f"{ours}.ffn", f"{hf}.{len(blocks)}.layer_norm", model)
 
-    def unused(self, model: ModelConfig, weights: Arrays) -> list[str]:
+    def unused(self, model: Transformer, weights: Arrays) -> list[str]:
         return list(weights.keys() & {"decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"})
 
-    def obstacles(self, model: ModelConfig, tokenizers: Tokenizers) -> Iterator[str]:
+    def obstacles(self, model: Transformer, tokenizers: Tokenizers) -> Iterator[str]:
         if model.has_source_table:
             yield f"`model.tie_embeddings: {model.tie_embeddings}`"
         elif model.scale_output and model.has_output_table:

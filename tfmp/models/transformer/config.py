@@ -1,0 +1,97 @@
+"""The Transformer's keys and layers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from tfmp import layers
+from tfmp.config.keys import Length, Problem, Share, Size, key
+from tfmp.config.model import BlockSize, FeedForwardConfig, ModelConfig
+
+
+class Transformer(ModelConfig):
+    ffn_size: Size = key(2048, "The inner width of the feed-forward blocks.")
+    norm: Literal["pre", "post"] = key("pre", "Normalise before or after each block.")
+    activation: Literal["relu", "gelu", "gelu_tanh", "swish"] = key(
+        "relu", "The feed-forward blocks' function. `gelu_tanh` is GELU's approximation by tanh."
+    )
+    gated_ffn: bool = key(False, "Multiply the activation by a second projection, as Flan-T5 does.")
+    positions: Literal["concatenated", "interleaved", "marian", "relative", "rotary"] = key(
+        "concatenated",
+        "`concatenated` adds sines and then cosines from position 1, `interleaved` alternates them from 0, and "
+        "`marian` is OPUS-MT's table. `relative` is T5's learnt bias on attention scores. `rotary` turns the queries "
+        "and keys of self-attention, as Llama does.",
+    )
+    rotary_base: Annotated[float, Field(gt=1, allow_inf_nan=False)] = key(
+        10_000.0, "With `positions: rotary`, the base of the wavelengths, which `transformers` calls `rope_theta`."
+    )
+    relative_buckets: Annotated[int, Field(ge=4, le=4096)] = key(
+        32, "With `positions: relative`, the number of groups of distances that each get a bias."
+    )
+    relative_max_distance: Length = key(128, "With `positions: relative`, all longer distances share one bias.")
+    ffn_dropout: Share = key(0.1, "The dropout rate inside the feed-forward blocks.")
+
+    def encoder_layer(self, name: str, policy: str, index: int) -> list["layers.Block"]:
+        return [
+            layers.SelfAttention(f"{name}.self_attention", policy, self, causal=False),
+            layers.FeedForward(f"{name}.ffn", policy, self),
+        ]
+
+    def decoder_layer(self, name: str, policy: str, index: int) -> list["layers.Block"]:
+        return [
+            layers.SelfAttention(f"{name}.self_attention", policy, self, causal=True),
+            layers.CrossAttention(f"{name}.cross_attention", policy, self),
+            layers.FeedForward(f"{name}.ffn", policy, self),
+        ]
+
+    def position_bias(self, name: str, policy: str, looks_ahead: bool) -> "layers.PositionBias | None":
+        if self.positions != "relative":
+            return None
+        return layers.PositionBias(
+            name, policy, self.heads, self.relative_buckets, self.relative_max_distance, looks_ahead
+        )
+
+    @property
+    def position_encoding(self) -> str:
+        return self.positions
+
+    @property
+    def rotary_theta(self) -> float | None:
+        return self.rotary_base if self.positions == "rotary" else None
+
+    @property
+    def is_pre_norm(self) -> bool:
+        return self.norm == "pre"
+
+    @property
+    def feed_forward(self) -> FeedForwardConfig:
+        return FeedForwardConfig(self.ffn_size, self.activation, self.gated_ffn, self.ffn_dropout)
+
+    def block_sizes(self, stack: str) -> list[BlockSize]:
+        hidden, inner = self.hidden_size, self.ffn_size
+        saved = inner * (3 if self.gated_ffn else 1 + (self.activation != "relu"))
+        feed_forward = BlockSize((2 + self.gated_ffn) * hidden * inner, 2 * hidden + saved)
+        return [*[self.attention_block_size] * (1 + (stack == "decoder")), feed_forward]
+
+    @classmethod
+    def converters(cls) -> Sequence[Any]:
+        from tfmp.models.transformer.marian import Marian
+        from tfmp.models.transformer.t5 import T5
+
+        return Marian(), T5()
+
+    def conflicts(self) -> Iterator[Problem]:
+        if self.positions == "relative" and self.relative_max_distance <= self.relative_buckets // 2:
+            yield (
+                ("model", "relative_max_distance"),
+                "`model.relative_max_distance` must be over half of `model.relative_buckets` "
+                f"({self.relative_buckets}). Change either.",
+            )
+        if self.positions == "rotary" and self.head_width % 2:
+            yield (
+                ("model", "positions"),
+                f"Rotary positions turn a head's values in pairs, and a head has {self.head_width}. "
+                "Set `model.head_size` to an even number.",
+            )
+        yield from super().conflicts()
