@@ -9,7 +9,7 @@ from keras import ops
 pytest.importorskip("triton")
 
 from tests.kernels import triton_interpreter
-from tests.steps import first_gradient, make_step, relative_error, run_step, some_rows, stage, with_program
+from tests.steps import first_gradient, make_step, make_task, relative_error, run_step, some_rows, stage
 from tests.support import FLAN_T5, LSTM, ROTARY_GROUPED, tiny_config
 from tfmp.diagnostics.checks import kernel_cases
 from tfmp.kernels.fp8 import INPUT, NORM_POWER, AmaxHistory
@@ -29,6 +29,7 @@ from tfmp.kernels.interface import (
 from tfmp.kernels.reference import ReferenceKernels
 from tfmp.kernels.tensors import split_columns
 from tfmp.precisions import PRECISIONS
+from tfmp.training.step import TrainingProgram
 
 pytestmark = pytest.mark.engine
 DROPOUT = Dropout(0.2, np.array([5, -9], np.int32), "site")
@@ -256,8 +257,10 @@ def test_an_fp8_dense_layer_alone_takes_a_matrix_and_needs_no_other_fused_operat
 
 
 def fused_step(engine, precision, *overrides, operations=()):
-    step = make_step(engine, *overrides)
-    with_program(step, kernels=fused(*operations))
+    step, runtime = make_step(engine, *overrides), replace(engine.runtime, precision=precision)
+    step.task = make_task(runtime, *overrides)
+    step.program = TrainingProgram(step.task, runtime, fused(*operations))
+    step.trainer = engine.trainer(step.program, step.program.initial_state())
     return step
 
 
