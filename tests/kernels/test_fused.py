@@ -10,7 +10,8 @@ pytest.importorskip("triton")
 
 from tests.kernels import triton_interpreter
 from tests.steps import first_gradient, make_step, make_task, relative_error, run_step, some_rows, stage
-from tests.support import FLAN_T5, LSTM, ROTARY_GROUPED, tiny_config
+from tests.support import EXAMPLE_PLUGIN, FLAN_T5, LSTM, ROTARY_GROUPED, tiny_config
+from tfmp.config.families import import_plugin
 from tfmp.diagnostics.checks import kernel_cases
 from tfmp.kernels.fp8 import INPUT, NORM_POWER, AmaxHistory
 from tfmp.kernels.fp8.casts import transpose
@@ -303,13 +304,15 @@ def test_fp8_measures_its_ranges_in_a_skipped_step_and_then_trains(make_engine, 
         (("train.rdrop_weight=1", "train.fp8_output_layer=true"), ()),
         (LSTM, ()),
         (ROTARY_GROUPED, ()),
+        (("model.type=conv_decoder",), ()),
         ((), ("norm",)),
         ((), ("attention", "activation")),
     ],
-    ids=["recomputed", "post-norm", "flan-t5", "r-drop", "lstm", "rotary", "norm alone", "without the norm"],
+    ids=["recomputed", "post-norm", "flan-t5", "r-drop", "lstm", "rotary", "plugin", "norm alone", "without the norm"],
 )
 def test_every_weight_s_gradient_has_its_true_scale_in_fp8(engine, fp8_from_float32, settings, operations):
     """A tensor that one kernel hands over in fp8, and the next does not expect, is off by a power of two."""
+    import_plugin(EXAMPLE_PLUGIN)
     settings = (*settings, "optimizer.clip_norm=0")
     wanted = first_gradient(make_step(engine, *settings), some_rows())[1]
     step = fused_step(engine, "fp8", *settings, operations=operations)
