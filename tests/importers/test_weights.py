@@ -66,7 +66,7 @@ def test_a_table_shared_by_the_inputs_alone_stays_shared(cli, monkeypatch):
     checkpoint = read_opennmt_checkpoint(Path("tied/ckpt-600"))
     table = checkpoint.variables["examples_inputter/features_inputter/embedding"]
     checkpoint.variables["decoder/output_layer/kernel"] = table.T
-    monkeypatch.setattr(opennmt, "read_their_checkpoint", lambda _: checkpoint)
+    monkeypatch.setattr(opennmt, "read_opennmt_checkpoint", lambda _: checkpoint)
     cli.ok(*importing("tied"))
     assert RunDirectory(Path("ours")).read_config().model.tie_embeddings == "inputs"
     weights = RunDirectory(Path("ours")).newest_intact().state["weights"]
@@ -77,7 +77,7 @@ def test_a_table_shared_by_the_inputs_alone_stays_shared(cli, monkeypatch):
 def test_a_variable_with_no_place_here_is_refused(cli, monkeypatch):
     checkpoint = read_opennmt_checkpoint(Path("tied/ckpt-600"))
     checkpoint.variables["encoder/position_encoder/embedding"] = checkpoint.variables["encoder/layer_norm/beta"]
-    monkeypatch.setattr(opennmt, "read_their_checkpoint", lambda _: checkpoint)
+    monkeypatch.setattr(opennmt, "read_opennmt_checkpoint", lambda _: checkpoint)
     assert "encoder/position_encoder/embedding" in cli.refused(*importing("tied"))
     cli.ok(*importing("tied", "--noweights"))
     assert RunDirectory(Path("ours")).steps() == []

@@ -21,7 +21,7 @@ from tfmp.data.tokenizer import Tokenizer, Tokenizers
 from tfmp.files import atomic_directory, cache_root, digest_of, file_lock, file_sha256
 from tfmp.logs import log, progress_bar
 
-_FORMAT = 4  # raise it when a reader changes, or the cache keeps the old reading
+_FORMAT = 5  # raise it when a reader changes, or the cache keeps the old reading
 _CHUNK_PAIRS, _CHUNK_CHARACTERS = 20_000, 2_000_000
 _SIDES = ("source", "target")
 _ID_FILES = [f"{side}.{part}" for side in _SIDES for part in ("ids", "lengths")]
