@@ -1,4 +1,4 @@
-"""A small image classifier, in the form that `tfmp check --model` and `tfmp benchmark --model` take."""
+"""A small image classifier and its data, in the form that `--model` and `--data` take."""
 
 import keras
 import numpy as np
@@ -20,3 +20,12 @@ def build() -> tuple[keras.Model, tuple[np.ndarray, np.ndarray]]:
     generator = np.random.default_rng(0)
     images, labels = generator.random((16, 16, 16, 3), np.float32), generator.integers(16, size=16)
     return model, (images, labels)
+
+
+def batches(split: str) -> tuple[np.ndarray, np.ndarray]:
+    """Noise, whose class says how bright it is."""
+    generator = np.random.default_rng(["train", "eval"].index(split))
+    count = 2000 if split == "train" else 200
+    images, labels = generator.random((count, 16, 16, 3), np.float32), generator.integers(16, size=count)
+    images += labels[:, None, None, None] / 4
+    return images, labels

@@ -15,6 +15,7 @@ import pytest
 from tests.support import events, tiny_arguments
 from tfmp.checkpoints.manifest import FORMAT, Progress
 from tfmp.checkpoints.run_directory import RunDirectory
+from tfmp.config import TrainConfig
 from tfmp.errors import StoppedError
 from tfmp.training import trackers
 from tfmp.training.metrics.reporter import Reporter
@@ -52,7 +53,7 @@ def reporting(folder, names, step=0):
     folder.mkdir(exist_ok=True)
     (folder / "run.json").write_text(json.dumps({"format": FORMAT}))
     run.config_file.write_text("seed: 1\n")
-    with closing(Reporter(run, Progress(step=step), "cpu", False, names)) as reporter:
+    with closing(Reporter(run, Progress(step=step), "cpu", TrainConfig(report_to=names), None)) as reporter:
         yield reporter
 
 

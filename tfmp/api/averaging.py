@@ -20,6 +20,7 @@ from tfmp.tasks.seq2seq.inputs import eval_sets_at_hand
 def average(model: ModelChoice, last: int) -> Path:
     """With nothing to evaluate on, an average that was asked for by name is the default."""
     run = RunDirectory.existing(model.model_dirs[0])
+    run.require_translation()
     steps = average_checkpoints(run, last, functools.partial(_wins, run, model.runtime(), if_untested=True))
     log.info(f"Averaged steps {', '.join(map(str, steps))}")
     return run.average_folder

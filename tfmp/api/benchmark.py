@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from tfmp.config import Config
 from tfmp.diagnostics.benchmarks.measuring import Measurement, Request
-from tfmp.diagnostics.benchmarks.model_function import ModelFunction
 from tfmp.diagnostics.benchmarks.own_model import OwnModelRuns
 from tfmp.diagnostics.benchmarks.precisions import arms_of, compare, first_request, run_benchmark, tuned_alike
 from tfmp.diagnostics.benchmarks.recommending import recommend, recommend_for_own_model
@@ -23,6 +22,7 @@ from tfmp.hardware.peaks import accelerated_precisions
 from tfmp.logs import log
 from tfmp.precisions import PRECISIONS
 from tfmp.processes.side_by_side import SideBySide
+from tfmp.tasks.keras_model.user_code import UserCode
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def benchmark_config(config: Config, options: BenchmarkOptions) -> Benchmark:
     return Benchmark(runtime.backend, device, text, options.repeats, results, advice, shows_scaling=options.scaling)
 
 
-def benchmark_model(function: ModelFunction, config: Config, options: BenchmarkOptions) -> Benchmark:
+def benchmark_model(function: UserCode, config: Config, options: BenchmarkOptions) -> Benchmark:
     if options.scaling:
         raise InputError("--scaling is for tfmp's own models. Leave it out with --model.")
     gpu_query = query_gpus()

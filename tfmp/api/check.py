@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from tfmp.config import Config
 from tfmp.diagnostics.benchmarks.measuring import Measurement, Request, measure_fitting, measure_in_child
-from tfmp.diagnostics.benchmarks.model_function import ModelFunction
 from tfmp.diagnostics.benchmarks.own_model import OwnModelRuns
 from tfmp.diagnostics.benchmarks.workload import Workload, workload_without_downloads
 from tfmp.diagnostics.benchmarks.workload_ranges import ranges_of_workload
@@ -36,6 +35,7 @@ from tfmp.hardware.peaks import accelerated_precisions
 from tfmp.logs import log
 from tfmp.processes.background import in_background
 from tfmp.processes.side_by_side import SideBySide
+from tfmp.tasks.keras_model.user_code import UserCode
 from tfmp.training.kernel_choice import choose_kernels
 
 BOTH_16_BIT = ("fp16", "bf16")
@@ -56,7 +56,7 @@ def check_config(config: Config, mixed_precision: bool, has_config: bool) -> Che
     return _after_the_machine(config, choose, check_step if has_config else None)
 
 
-def check_model(function: ModelFunction, config: Config, mixed_precision: bool) -> CheckReport:
+def check_model(function: UserCode, config: Config, mixed_precision: bool) -> CheckReport:
     def check_step(runtime: Runtime, processes: SideBySide) -> CheckReport:
         log.info(f"Compiling the {runtime.precision} training step of {function}")
         with OwnModelRuns(function, runtime, processes) as runs:

@@ -29,7 +29,10 @@ def using_plugins(backend: str | None, files: Sequence[Path] = ()) -> AbstractCo
 
 
 def read_config(
-    source: ConfigSource | None, overrides: Sequence[str] = (), flags: Mapping[str, Any] | None = None
+    source: ConfigSource | None,
+    overrides: Sequence[str] = (),
+    flags: Mapping[str, Any] | None = None,
+    is_translation: bool = True,
 ) -> Config:
     """A path, a preset's name, a dict, or a list of those, of which the last wins."""
     parts: list[Any] = [] if source is None else list(source) if isinstance(source, list | tuple) else [source]
@@ -40,7 +43,7 @@ def read_config(
     backend = merged.value.get("backend")
     with using_plugins(backend if backend in get_args(Backend) else None):  # any other is about to be refused
         config = validate_config(merged)
-        if config.train.init_from is None:
+        if config.train.init_from is None or not is_translation:
             return config
         from tfmp.tasks.seq2seq.base_model import with_inherited_settings
 

@@ -10,13 +10,15 @@ from typing import Any
 from tfmp.api.benchmark import BenchmarkOptions, benchmark_config, benchmark_model
 from tfmp.api.check import check_config, check_model
 from tfmp.api.configs import ConfigSource, read_config
-from tfmp.api.train import TrainOptions, TrainResult, train_alone
+from tfmp.api.train import TrainOptions, TrainResult, own_code, train_alone
 from tfmp.config import Config
-from tfmp.diagnostics.benchmarks.model_function import ModelFunction
 from tfmp.diagnostics.benchmarks.table import Benchmark
-from tfmp.diagnostics.checks.verdict import CheckReport
+from tfmp.diagnostics.checks.verdict import Check, CheckReport
 from tfmp.errors import explaining_system_errors
 from tfmp.processes.child import run_job
+from tfmp.tasks.keras_model.user_code import UserCode
+
+__all__ = ["Benchmark", "Check", "CheckReport", "benchmark", "check", "compare_precisions", "train"]
 
 Build = Callable[[], tuple[Any, tuple[Any, ...]]] | str
 
@@ -28,9 +30,21 @@ def train(
     *,
     baseline: bool = True,
     check: bool = True,
+    model: Callable[[], Any] | str | None = None,
+    data: Callable[[str], Any] | str | None = None,
+    callbacks: Sequence[Any] = (),
 ) -> TrainResult:
-    """Trains, or resumes, as `tfmp train` does. An interrupt saves the run before it is raised."""
-    return run_job(train_alone, _read(config), TrainOptions(mixed_precision, with_eval, baseline, check))
+    """Trains, or resumes, as `tfmp train` does. An interrupt saves the run before it is raised.
+
+    With `model` and `data`, it trains your own Keras model. Copies of the `callbacks` run in the job's process, and
+    the attributes that they set there are then set on yours.
+    """
+    own = own_code(model, data, callbacks)
+    options = TrainOptions(mixed_precision, with_eval, baseline, check, own=own)
+    result = run_job(train_alone, _read(config, is_translation=own is None), options)
+    for callback, attributes in zip(callbacks, result.callback_attributes, strict=False):
+        vars(callback).update(attributes)
+    return result
 
 
 def check(
@@ -38,7 +52,7 @@ def check(
 ) -> CheckReport:
     """Checks the GPU, and the training step of a config or of your own `model`, as `tfmp check` does."""
     if model is not None:
-        return run_job(check_model, ModelFunction.of(model), _read(config), mixed_precision)
+        return run_job(check_model, UserCode.of(model), _read(config), mixed_precision)
     return run_job(check_config, _read(config), mixed_precision, config is not None)
 
 
@@ -69,9 +83,9 @@ def compare_precisions(
     `train_on_batch`. It is called once for each precision, in another process, with the dtype policy and TF32 set.
     """
     options = BenchmarkOptions.checked(precisions, steps, repeats)
-    return run_job(benchmark_model, ModelFunction.of(build), _read({"device": device, "backend": backend}), options)
+    return run_job(benchmark_model, UserCode.of(build), _read({"device": device, "backend": backend}), options)
 
 
-def _read(config: ConfigSource | None) -> Config:
+def _read(config: ConfigSource | None, is_translation: bool = True) -> Config:
     with explaining_system_errors():
-        return read_config(config)
+        return read_config(config, is_translation=is_translation)

@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -21,6 +21,7 @@ from tfmp.errors import HardwareError, TfmpError
 from tfmp.logs import log
 from tfmp.processes.background import in_background
 from tfmp.processes.side_by_side import SideBySide
+from tfmp.tasks.keras_model.plan import KerasCode
 from tfmp.training.kernel_choice import KernelChoice
 from tfmp.training.plan import Plan
 from tfmp.watchdog import time_limit
@@ -39,6 +40,7 @@ class TrainOptions:
     baseline: bool = True
     check: bool = True
     profile_steps: range | None = None
+    own: KerasCode | None = None  # a user's model and data, in place of the config's
 
 
 class Startup(ABC, Generic[TaskPlan]):
@@ -65,6 +67,13 @@ class Startup(ABC, Generic[TaskPlan]):
     @abstractmethod
     def finish(self, plan: TaskPlan) -> None:
         """On the chief. It runs for a finished run too, in case a kill came just after the last save."""
+
+    def explaining_errors(self) -> AbstractContextManager[None]:
+        """Around the training."""
+        return nullcontext()
+
+    def callback_attributes(self) -> list[dict[str, Any]]:
+        return []
 
     def _wants_baseline(self) -> bool:
         if not self._options.baseline or self._runtime.precision == "fp32":

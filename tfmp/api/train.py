@@ -2,11 +2,14 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from tfmp.api.startup import TrainOptions
+from tfmp.api.startup import Startup, TrainOptions
+from tfmp.api.train_keras import KerasStartup
 from tfmp.api.train_seq2seq import Seq2SeqStartup
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.config import Config
@@ -18,6 +21,8 @@ from tfmp.errors import InputError, StoppedError
 from tfmp.hardware import nvml
 from tfmp.logs import log
 from tfmp.processes.side_by_side import SideBySide
+from tfmp.tasks.keras_model.plan import KerasCode, keras_config
+from tfmp.tasks.keras_model.user_code import UserCode
 from tfmp.training.changes import refuse_changes_to_finished
 from tfmp.training.plan import require_same_settings, require_same_start
 from tfmp.training.trackers import Trackers, require_trackers
@@ -35,6 +40,17 @@ class ClusterOptions:
 class TrainResult:
     model_dir: Path
     step: int
+    callback_attributes: list[dict[str, Any]] = field(default_factory=list, repr=False, compare=False)
+
+
+def own_code(model: Any, data: Any, callbacks: Sequence[Any] = ()) -> KerasCode | None:
+    """None for a translation run."""
+    if model is None and data is None and not callbacks:
+        return None
+    if model is None or data is None:
+        raise InputError("Your own model needs both --model and --data (in Python, `model` and `data`). Give the two.")
+    hooks = UserCode.of_objects("callbacks", list(callbacks), [type(each) for each in callbacks]) if callbacks else None
+    return KerasCode(UserCode.of(model), UserCode.of(data, "data"), hooks)
 
 
 def train_in_cluster(config: Config, options: TrainOptions, cluster: ClusterOptions) -> int:
@@ -61,6 +77,7 @@ def train_alone(config: Config, options: TrainOptions) -> TrainResult:
 
 
 def _train(config: Config, options: TrainOptions, process_group: ProcessGroup) -> TrainResult:
+    config = keras_config(config) if options.own else config
     report_to = config.train.report_to if process_group.is_chief else ()
     require_trackers(report_to)
     directory, gpu_query = _run_directory(config), nvml.query_gpus()
@@ -68,7 +85,8 @@ def _train(config: Config, options: TrainOptions, process_group: ProcessGroup) -
     config = config.model_copy(update={"precision": runtime.precision})
     require_same_settings(process_group, config, runtime, options.with_eval)
     with SideBySide(runtime, gpu_query) as processes, ExitStack() as stack:
-        startup = Seq2SeqStartup(config, options, runtime, processes, process_group)
+        given = (config, options, runtime, processes, process_group)
+        startup: Startup[Any] = KerasStartup(options.own, *given) if options.own else Seq2SeqStartup(*given)
         if process_group.is_chief:
             stack.enter_context(directory.locked())
         process_group.wait_for_all()  # nobody reads a run that another job is still writing
@@ -84,10 +102,11 @@ def _train(config: Config, options: TrainOptions, process_group: ProcessGroup) -
             from tfmp.training.trainer import train
 
             preflight = replace(preflight, mixed_reason=mixed_reason)
-            step = train(plan, training_step, preflight, process_group, options.profile_steps).step
+            with startup.explaining_errors():
+                step = train(plan, training_step, preflight, process_group, options.profile_steps).step
         if process_group.is_chief:
             startup.finish(plan)
-        return TrainResult(directory.path, step)
+        return TrainResult(directory.path, step, startup.callback_attributes())
 
 
 def _run_directory(config: Config) -> RunDirectory:

@@ -11,6 +11,7 @@ from tfmp.data.stream import Cursor
 
 FORMAT = 2
 MANIFEST_NAME = "checkpoint.json"
+KERAS_TASK = "keras"
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
@@ -39,6 +40,7 @@ class Progress(BaseModel):
 
 class Manifest(BaseModel):
     format: int = FORMAT
+    task: str = "seq2seq"  # or `KERAS_TASK`, which has no architecture or tokenizer here
     architecture: dict[str, Any]
     tokenizer: str  # a digest
     data: str | None = None  # a digest of what the cursor points into; None before any training

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tfmp.checkpoints.manifest import FORMAT, Manifest, Progress
+from tfmp.checkpoints.manifest import FORMAT, KERAS_TASK, Manifest, Progress
 from tfmp.checkpoints.migrations import upgraded_config
 from tfmp.checkpoints.store import (
     MANIFEST_NAME,
@@ -23,8 +23,9 @@ from tfmp.files import PARTIAL_SUFFIX, file_lock, remove_directory, reporting_wr
 from tfmp.logs import log
 
 WEIGHT_GROUPS = ("weights", "ema")
-_OWN_NAMES = {"run.json", "config.yml", "metrics.jsonl", "autotune.json", "checkpoints", "trackers", ".lock"}
-_OWN_NAMES |= set(FILE_NAMES.values())
+KERAS_MODEL, LAST_KERAS_MODEL = "model.keras", "last.keras"
+_WRITTEN_NAMES = ("config.yml", "metrics.jsonl", KERAS_MODEL, LAST_KERAS_MODEL, *FILE_NAMES.values())
+_OWN_NAMES = {*_WRITTEN_NAMES, "run.json", "autotune.json", "checkpoints", "trackers", ".lock"}
 
 
 def run_that_owns(file: Path) -> Path | None:
@@ -68,7 +69,7 @@ class RunDirectory:
     def locked(self) -> Iterator[None]:
         """Makes this process the only writer, and clears what a killed one left half done."""
         if not self.exists():
-            for name in ("config.yml", "metrics.jsonl", *FILE_NAMES.values()):
+            for name in _WRITTEN_NAMES:
                 if (self.path / name).exists():
                     raise InputError(
                         f"{self.path} is not a run directory, and a run would overwrite its {name}. "
@@ -86,8 +87,11 @@ class RunDirectory:
         with reporting_write_errors(self.path):
             tokenizers.save(self.path)
         files = {key: Path(name) if name in tokenizers.files else None for key, name in FILE_NAMES.items()}
-        stored = config.model_copy(update={"model_dir": Path(), "data": config.data.model_copy(update=files)})
-        write_atomically(self.config_file, dump_config(stored))
+        self.write_config(config.model_copy(update={"data": config.data.model_copy(update=files)}))
+
+    def write_config(self, config: Config, without: Collection[str] = ()) -> None:
+        write_atomically(self._marker, json.dumps({"format": FORMAT}))
+        write_atomically(self.config_file, dump_config(config.model_copy(update={"model_dir": Path()}), without))
 
     def read_config(self) -> Config:
         if not self.config_file.is_file():
@@ -100,7 +104,15 @@ class RunDirectory:
             return self.read_config() if self.config_file.read_bytes().strip() else None
         return None
 
+    def require_translation(self) -> None:
+        if (manifest := self.newest_manifest()) and manifest.task == KERAS_TASK:
+            raise InputError(
+                f"{self.path} holds your own Keras model, and this is for translation models. Train it on with "
+                f"--model and --data, or open its {KERAS_MODEL} with `keras.saving.load_model`."
+            )
+
     def read_tokenizers(self, source_end_token: bool) -> Tokenizers:
+        self.require_translation()
         return Tokenizers.from_directory(self.path, source_end_token)
 
     def step_folder(self, step: int) -> Path:
@@ -207,11 +219,11 @@ class RunDirectory:
             log.warning(f"{error} It is passed over.")
         return self.best_or_newest()
 
-    def best_or_newest(self) -> tuple[Checkpoint, str]:
+    def best_or_newest(self, groups: Collection[str] | None = WEIGHT_GROUPS) -> tuple[Checkpoint, str]:
         selection = self.newest_intact(()).manifest.progress.selection
         try:
             if selection.best_step is not None and not selection.is_outdated:
-                return read_checkpoint(self.step_folder(selection.best_step), WEIGHT_GROUPS), "the best in evaluation"
+                return read_checkpoint(self.step_folder(selection.best_step), groups), "the best in evaluation"
         except DamagedCheckpointError as error:
             log.warning(f"{error} Using the newest.")
-        return self.newest_intact(WEIGHT_GROUPS), "the newest"
+        return self.newest_intact(groups), "the newest"

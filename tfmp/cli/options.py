@@ -9,7 +9,7 @@ from tfmp.precisions import PRECISIONS
 
 if TYPE_CHECKING:
     from tfmp.config import Config
-    from tfmp.diagnostics.benchmarks.model_function import ModelFunction
+    from tfmp.tasks.keras_model.user_code import UserCode
 
 _CONFIG_FLAGS = ("model_dir", "seed", "precision", "tf32", "backend", "device", "num_gpus")
 
@@ -128,15 +128,15 @@ def given_flags(options: argparse.Namespace, names: tuple[str, ...] = _CONFIG_FL
     return {name: value for name in names if (value := getattr(options, name, None)) is not None}
 
 
-def config_from(options: argparse.Namespace) -> "Config":
+def config_from(options: argparse.Namespace, is_translation: bool = True) -> "Config":
     from tfmp.api.configs import read_config
 
-    return read_config(options.config, options.set, given_flags(options))
+    return read_config(options.config, options.set, given_flags(options), is_translation)
 
 
-def model_function_from(options: argparse.Namespace) -> "ModelFunction | None":
-    from tfmp.diagnostics.benchmarks.model_function import ModelFunction
+def model_function_from(options: argparse.Namespace) -> "UserCode | None":
+    from tfmp.tasks.keras_model.user_code import UserCode
 
     if options.model and options.config:
         raise InputError("--model and --config each name a model. Pass one of them.")
-    return ModelFunction.in_file(options.model) if options.model else None
+    return UserCode.in_file(options.model) if options.model else None

@@ -2,14 +2,30 @@
 
 import argparse
 
-from tfmp.cli.options import add_config_flags, add_device_flags, add_precision_flags, config_from, positive
+from tfmp.cli.options import (
+    add_config_flags,
+    add_device_flags,
+    add_own_model_flag,
+    add_precision_flags,
+    config_from,
+    positive,
+)
+from tfmp.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_flags(parser)
+    add_config_flags(parser, required=False)
+    add_own_model_flag(parser)
+    parser.add_argument(
+        "--data",
+        metavar="FILE.py:FUNCTION",
+        help="with --model: the function takes 'train' or 'eval', and returns batches",
+    )
     add_precision_flags(parser)
     add_device_flags(parser)
-    parser.add_argument("--with_eval", action="store_true", help="evaluate on data.eval, and keep the best checkpoint")
+    parser.add_argument(
+        "--with_eval", action="store_true", help="evaluate on data.eval or --data, and keep the best checkpoint"
+    )
     parser.add_argument("--nobaseline", action="store_true", help="do not time fp32 first; no speed-up is logged")
     parser.add_argument("--nocheck", action="store_true", help="skip the quick GPU checks")
     parser.add_argument(
@@ -34,11 +50,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    config = config_from(options)
-    from tfmp.api.train import ClusterOptions, TrainOptions, train_in_cluster
+    is_translation = not (options.model or options.data)
+    if is_translation and not options.config:
+        raise InputError("There is nothing to train. Pass --config; or --model and --data, for your own Keras model.")
+    config = config_from(options, is_translation)
+    from tfmp.api.train import ClusterOptions, TrainOptions, own_code, train_in_cluster
 
     wishes = TrainOptions(
-        options.mixed_precision, options.with_eval, not options.nobaseline, not options.nocheck, options.profile_steps
+        options.mixed_precision,
+        options.with_eval,
+        not options.nobaseline,
+        not options.nocheck,
+        options.profile_steps,
+        own_code(options.model, options.data),
     )
     cluster = ClusterOptions(options.distributed, options.coordinator, options.num_workers, options.worker_index)
     return train_in_cluster(config, wishes, cluster)

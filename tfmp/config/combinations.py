@@ -23,6 +23,8 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
     yield from config.model.conflicts()
     yield from _data_conflicts(config.data)
     yield from _train_conflicts(config.train, config.data.max_length)
+    if config.data.train:
+        yield from _keys_of_own_models(config.train)
     if config.data.extend_vocabulary and not config.train.init_from:
         yield (
             ("data", "extend_vocabulary"),
@@ -175,6 +177,15 @@ def is_text_encoding(name: str) -> bool:
         return codecs.lookup(name).name not in ("unicode-escape", "raw-unicode-escape", "utf-7", "punycode")
     except (LookupError, ValueError):
         return False
+
+
+def _keys_of_own_models(train: TrainConfig) -> Iterator[Problem]:
+    remedies = {"batch_size": "Use `train.batch_tokens`", "effective_batch_size": "Use `train.effective_batch_tokens`"}
+    for key in ("batch_size", "effective_batch_size", "shuffle", "eval_mode"):
+        if getattr(train, key) is not None:
+            yield ("train", key), f"`train.{key}` is for your own Keras model. {remedies.get(key, 'Remove it')}."
+    if train.eval_metric not in ("loss", "bleu", "chrf"):
+        yield ("train", "eval_metric"), f"`train.eval_metric` is {train.eval_metric!r}. Use loss, bleu or chrf."
 
 
 def _train_conflicts(train: TrainConfig, max_length: int) -> Iterator[Problem]:

@@ -3,7 +3,7 @@
 import io
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,12 +80,17 @@ def validate_config(merged: Tree) -> Config:
     return config
 
 
-def dump_config(config: Config) -> str:
-    """YAML that loads back to `config`, with every default written out."""
+def dump_config(config: Config, without: Collection[str] = ()) -> str:
+    """YAML that loads back to `config`, with every default written out, but for those dotted keys."""
+
+    def kept(section: dict[str, Any], prefix: str) -> dict[str, Any]:
+        entries = {key: kept(x, f"{prefix}{key}.") if isinstance(x, dict) else x for key, x in section.items()}
+        return {key: value for key, value in entries.items() if prefix + key not in without and value != {}}
+
     yaml = YAML(pure=True)
     yaml.width = 4096
     text = io.StringIO()
-    yaml.dump(config.model_dump(mode="json", exclude_none=True), text)
+    yaml.dump(kept(config.model_dump(mode="json", exclude_none=True), ""), text)
     return text.getvalue()
 
 

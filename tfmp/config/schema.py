@@ -224,6 +224,16 @@ class TrainConfig(Section):
         "How many go into one update, over all GPUs. At 32,768, with `batch_tokens: 4096`, one GPU adds up the "
         "gradients of eight batches.",
     )
+    batch_size: Size | None = _key(
+        None, "For your own model, the examples in a batch that is cut from arrays. If unset, 32."
+    )
+    effective_batch_size: Size | None = _key(
+        None, "For your own model, the examples in one update, over all GPUs. It is rounded up to whole batches."
+    )
+    shuffle: bool | None = _key(
+        None,
+        "For your own model, whether arrays and a PyDataset are shuffled in each epoch. If unset, true, as in `fit`.",
+    )
     max_steps: Count = _key(100_000, "Stop after this many updates.")
     max_epochs: Count | None = _key(None, "Stop after this many passes over the data, if that comes first.")
     label_smoothing: Share = _key(0.1, "The probability spread evenly over the vocabulary.")
@@ -236,9 +246,16 @@ class TrainConfig(Section):
     report_to: Annotated[tuple[Literal["mlflow", "wandb"], ...], BeforeValidator(_allow_one_name)] = _key(
         (), "The trackers that get the config and the metrics live, besides the run's own files."
     )
-    eval_every: Count = _key(5000, "Steps between evaluations, with `--with_eval`.")
-    eval_metric: Literal["loss", "bleu", "chrf"] = _key(
-        "bleu", "What picks the best checkpoint. With `loss`, evaluation does not translate."
+    eval_every: Count = _key(
+        5000, "Steps between evaluations, with `--with_eval`. If unset, your own model has one after each epoch too."
+    )
+    eval_metric: str = _key(
+        "bleu",
+        "What picks the best checkpoint: `bleu`, `chrf` or `loss`, with which evaluation does not translate. For your "
+        "own model it is `loss`, or the name of one of its metrics.",
+    )
+    eval_mode: Literal["min", "max"] | None = _key(
+        None, "For your own model, which way `eval_metric` is better, where Keras does not say."
     )
     early_stopping: EarlyStopping = _key(EarlyStopping(), "")
     save_every: Count = _key(5000, "Steps between checkpoints.")

@@ -22,6 +22,7 @@ class Cursor:
     block: int = 0
     row: int = 0  # within the block
     rows_taken: int = 0  # since the run began
+    digest: int | None = None  # of a user's next batch, to tell whether a resume finds the same
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,23 @@
 """Every use of Keras's private API, so that a new release breaks one file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 
 def children_of(layer: Any) -> list[Any]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def all_layers(model: Any) -> list[Any]:
+    """Itself first."""
+    return list(model._flatten_layers())
+
+
+def seed_states(model: Any) -> set[int]:
+    """The `id` of each variable that is a seed and a count of draws."""
+    return {id(generator.state) for layer in all_layers(model) for generator in layer._seed_generators}
 
 
 def draws_random_numbers(layer: Any) -> bool:
@@ -19,6 +31,75 @@ def takes_training(layer: Any) -> bool:
 def build_for_training(model: Any, batch: Any) -> None:
     """The weights, the optimizer's state, the loss and the metrics, without running a step."""
     model._symbolic_build(data_batch=batch)
+
+
+def build_all_but_optimizer(model: Any, batch: Any) -> None:
+    optimizer, model.optimizer = model.optimizer, None
+    try:
+        build_for_training(model, batch)
+    finally:
+        model.optimizer = optimizer
+
+
+def compiled_losses(model: Any) -> list[Any]:
+    return [each.loss for each in model._compile_loss._flat_losses] if model._compile_loss else []
+
+
+def has_a_loss(model: Any) -> bool:
+    """Besides those that its layers add."""
+    import keras
+
+    return bool(model._compile_loss) or type(model).compute_loss is not keras.Model.compute_loss
+
+
+def tracked_loss(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any, examples: int) -> Any:
+    """As `train_step` computes it, and adds it to the model's metrics."""
+    loss = model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=True)
+    model._loss_tracker.update_state(loss, sample_weight=examples)
+    return loss
+
+
+def metric_directions(model: Any) -> dict[str, str | None]:
+    metrics = [inner for metric in model.metrics for inner in (metric, *getattr(metric, "metrics", ()))]
+    return {metric.name: {"up": "max", "down": "min"}.get(getattr(metric, "_direction", "")) for metric in metrics}
+
+
+def py_dataset_adapter(dataset: Any, shuffles: bool) -> Any:
+    """Runs its workers, as `fit` does."""
+    from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
+
+    return PyDatasetAdapter(dataset, shuffle=shuffles)
+
+
+@contextmanager
+def stateless_updates(optimizer: Any, variables: Sequence[Any]) -> Iterator[None]:
+    """TensorFlow's optimizers write to its variables past any `StatelessScope`. In the block they work as JAX's do."""
+    from keras.src.optimizers.base_optimizer import BaseOptimizer
+
+    theirs = next((kind for kind in type(optimizer).__mro__ if kind.__name__ == "TFOptimizer"), None)
+    replaced: dict[str, Any] = {}
+    if theirs:
+        keys = {id(variable): optimizer._var_key(variable) for variable in variables}
+        replaced = {
+            name: MethodType(getattr(BaseOptimizer, name), optimizer)
+            for name, method in vars(theirs).items()
+            if callable(method)
+            and name[:2] != "__"
+            and hasattr(BaseOptimizer, name)
+            and getattr(type(optimizer), name) is method
+        } | {"_var_key": lambda variable: keys[id(variable)]}
+    vars(optimizer).update(replaced)
+    try:
+        yield
+    finally:
+        for name in replaced:
+            del vars(optimizer)[name]
+
+
+def mask_of(tensor: Any) -> Any:
+    from keras.src.backend.common.masking import get_keras_mask
+
+    return get_keras_mask(tensor)
 
 
 def mapped_with_attributes(function: Callable[[Any], Any], tensor: Any) -> Any:

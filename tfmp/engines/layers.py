@@ -1,11 +1,15 @@
 """The layers of any Keras model, by name, and a way to step in where each is called."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import keras
 
+from tfmp.engines.base import Engine
+from tfmp.engines.facts import Inspection, Layer, layer_scope
 from tfmp.engines.keras_internals import children_of
 
 Call = Callable[..., Any]
@@ -50,3 +54,21 @@ def wrapping_calls(layers: Mapping[str, Any], wrap: Callable[[int, Any, Call], C
             del vars(layer)["call"]
             if call:
                 vars(layer)["call"] = call
+
+
+def in_named_scopes(engine: Engine, layers: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """What is traced in the block says which layer it belongs to, for an inspection."""
+
+    def scoped(number: int, layer: Any, call: Call) -> Call:
+        @functools.wraps(call)
+        def in_scope(*arguments: Any, **options: Any) -> Any:
+            with engine.name_scope(layer_scope(number)):
+                return call(*arguments, **options)
+
+        return in_scope
+
+    return wrapping_calls(layers, scoped)
+
+
+def with_layer_names(inspection: Inspection, layers: Mapping[str, Any]) -> Inspection:
+    return replace(inspection, layers=[Layer(name, layer.compute_dtype) for name, layer in layers.items()])

@@ -12,10 +12,10 @@ from keras import layers
 import tfmp
 from tests.diagnostics.checks import planted
 from tfmp.diagnostics.benchmarks.keras_step import KerasStep
-from tfmp.diagnostics.benchmarks.model_function import ModelFunction
 from tfmp.diagnostics.checks.check_layers import check_layers
 from tfmp.diagnostics.checks.check_ranges import check_ranges
 from tfmp.errors import InputError
+from tfmp.tasks.keras_model.user_code import UserCode
 
 pytestmark = pytest.mark.engine
 
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.engine
 def start(make_engine, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", [*sys.path])
     monkeypatch.setattr("sys.argv", [])
-    yield lambda build, precision: KerasStep(make_engine(precision), ModelFunction.of(build), tmp_path / "start")
+    yield lambda build, precision: KerasStep(make_engine(precision), UserCode.of(build), tmp_path / "start")
     keras.config.set_dtype_policy("float32")
 
 

@@ -3,21 +3,29 @@
 import json
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
-from tfmp.data.stream import BatchShape
+from tfmp.config import Config
+from tfmp.data.stream import BatchShape, Cursor
 from tfmp.diagnostics.benchmarks.fingerprint import step_fingerprint
-from tfmp.diagnostics.benchmarks.measuring import Request, measure_fitting
+from tfmp.diagnostics.benchmarks.measuring import Measurement, Request, measure, measure_fitting
+from tfmp.diagnostics.benchmarks.subject import Step
 from tfmp.diagnostics.benchmarks.workload import Workload
+from tfmp.engines.base import Engine
+from tfmp.engines.runtime import Runtime
 from tfmp.errors import HardwareError, OutOfMemoryError
 from tfmp.files import cache_root, write_atomically
 from tfmp.logs import log
 from tfmp.processes.background import in_background
-from tfmp.processes.side_by_side import SideBySide
+from tfmp.processes.side_by_side import WHOLE_GPU, SideBySide
+from tfmp.tasks.keras_model.plan import KerasCode
+from tfmp.training.kernel_choice import KernelChoice
 
 _REQUEST = Request(steps=2, windows=3, window_seconds=1.0, warm_up_steps=2)
 # With `batch_tokens: auto`, fp32 is timed before the batch is chosen. A micro-batch of this size fills a GPU.
 _ENOUGH_TOKENS = 16_384
+_TIMING = "Timing true fp32 in a process of its own (--nobaseline skips this)"
 
 
 class Baseline:
@@ -30,7 +38,7 @@ class Baseline:
         with suppress(OSError, ValueError, TypeError):
             self._timing.set_result(json.loads(self._memo.read_text()) | {"cached": True})
             return
-        log.info("Timing true fp32 in a process of its own (--nobaseline skips this)")
+        log.info(_TIMING)
         self._timing = in_background(lambda: _measure(plain, processes))
 
     def result(self, shape: BatchShape) -> dict[str, Any] | None:
@@ -55,23 +63,58 @@ def _measure(workload: Workload, processes: SideBySide) -> dict[str, Any]:
         sizes = workload.auto_sizes()
         sized = next((size for size in reversed(sizes) if size.shape.batch_tokens >= _ENOUGH_TOKENS), sizes[0])
     measured = measure_fitting(sized, _REQUEST, processes)
+    return _fields(measured, workload.shape.total_rows / measured.shape.total_rows) | {
+        "tokens_per_s": measured.tokens_per_s,
+        "batch_tokens": measured.shape.batch_tokens,
+    }
+
+
+def _fields(measured: Measurement, scale: float = 1.0) -> dict[str, Any]:
     if measured.tf32 or measured.policy != "float32":
         raise HardwareError("The framework would not turn TF32 off for the baseline. Run `tfmp check`.")
     return {
         "precision": measured.precision,
         "tf32": measured.tf32,
-        "step_seconds": measured.median_seconds * workload.shape.total_rows / measured.shape.total_rows,
-        "tokens_per_s": measured.tokens_per_s,
-        "batch_tokens": measured.shape.batch_tokens,
+        "step_seconds": measured.median_seconds * scale,
         "peak_memory": measured.peak_memory,
         "card_was_free": measured.was_alone,
         "cached": False,
     }
 
 
+@dataclass(frozen=True)
+class _KerasSubject:
+    code: KerasCode
+    config: Config
+    runtime: Runtime
+    memory_remedy: str = ""
+
+    def start(self, engine: Engine) -> Step:
+        from tfmp.diagnostics.benchmarks.task_step import TaskStep
+        from tfmp.tasks.keras_model.task import KerasTask
+
+        task = KerasTask(engine, self.config, self.code, KernelChoice(), Cursor())
+        return TaskStep(engine, task, repeats_first_batch=True)
+
+
+def keras_baseline(code: KerasCode, config: Config, runtime: Runtime, processes: SideBySide) -> dict[str, Any] | None:
+    """Never cached, since only running a user's functions shows what they build."""
+    log.info(_TIMING)
+    config = config.model_copy(update={"train": config.train.model_copy(update={"reduce_in_16_bits": False})})
+    subject = _KerasSubject(replace(code, callbacks=None), config, runtime.with_precision("fp32"))
+    try:
+        measured = processes.run("fp32 to be timed", WHOLE_GPU, measure, subject, _REQUEST)
+    except OutOfMemoryError:
+        log.warning("fp32 does not fit at this batch size, so there is no speed-up to report.")
+        return None
+    baseline = _fields(measured) | {"examples_per_s": measured.tokens_per_s}
+    log.info(f"Baseline:  {_describe(baseline, measured.shape)}")
+    return baseline
+
+
 def _describe(baseline: dict[str, Any], shape: BatchShape) -> str:
     text = f"true fp32 takes {baseline['step_seconds'] * 1000:,.1f} ms a step"
-    if baseline["batch_tokens"] != shape.batch_tokens:
+    if baseline.get("batch_tokens", shape.batch_tokens) != shape.batch_tokens:
         text += f", in micro-batches of {baseline['batch_tokens']:,}"
     if not baseline["card_was_free"]:
         return f"{text}; the GPU may have been shared, so speed-ups may be overstated and this is not cached"

@@ -1,11 +1,9 @@
 """The training step of a user's own Keras model: `train_on_batch`, on the one batch that they give."""
 
-import functools
 import math
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +11,16 @@ import keras
 import numpy as np
 
 from tfmp.data.stream import BatchShape
-from tfmp.diagnostics.benchmarks.model_function import ModelFunction
 from tfmp.diagnostics.benchmarks.subject import Work
 from tfmp.engines.base import Engine, Tensor
-from tfmp.engines.facts import Inspection, Layer, ValueRanges, layer_scope
-from tfmp.engines.keras_internals import build_for_training, takes_training
-from tfmp.engines.layers import Call, layers_of, wrapping_calls
-from tfmp.engines.value_ranges import measure_ranges
+from tfmp.engines.facts import Inspection, ValueRanges
+from tfmp.engines.keras_internals import build_for_training
+from tfmp.engines.layers import in_named_scopes, layers_of, with_layer_names
 from tfmp.errors import InputError
 from tfmp.files import write_atomically
-from tfmp.precisions import PRECISIONS
+from tfmp.tasks.keras_model.model import call_under_policy, require_compiled
+from tfmp.tasks.keras_model.task import ranges_of_keras_model
+from tfmp.tasks.keras_model.user_code import UserCode
 
 _RETURN = "Return `model, (x, y)`: a compiled keras.Model, and the arguments of its `train_on_batch` as a tuple."
 
@@ -30,7 +28,7 @@ _RETURN = "Return `model, (x, y)`: a compiled keras.Model, and the arguments of 
 class KerasStep:
     """The first to be made leaves its weights and batch in `start_file`, and the others start from those."""
 
-    def __init__(self, engine: Engine, function: ModelFunction, start_file: Path) -> None:
+    def __init__(self, engine: Engine, function: UserCode, start_file: Path) -> None:
         self._engine, self._function = engine, function
         self._model, self._batch = self._build()
         with self._as_theirs("gives a model that cannot train on its batch"):
@@ -47,13 +45,8 @@ class KerasStep:
         self._flops = 0.0
 
     def _build(self) -> tuple[Any, tuple[Any, ...]]:
-        engine, function = self._engine, self._function
-        policy = PRECISIONS[engine.runtime.precision].policy
-        keras.config.set_dtype_policy(policy)
-        keras.utils.set_random_seed(0)
-        build = function.load()
-        with self._as_theirs("failed"):
-            result = build()
+        function = self._function
+        result = call_under_policy(self._engine, function, seed=0)
         if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], keras.Model)):
             kinds = ", ".join(type(part).__name__ for part in result) if isinstance(result, tuple) else None
             raise InputError(f"{function} returned {f'({kinds})' if kinds else type(result).__name__}. {_RETURN}")
@@ -62,19 +55,7 @@ class KerasStep:
             raise InputError(
                 f"{function} returned a batch that is a {type(batch).__name__}, not a tuple of 1 to 3. {_RETURN}"
             )
-        if not model.compiled or model.optimizer is None:
-            raise InputError(
-                f"{function} returned a model that is not compiled. Call `model.compile` with an optimizer."
-            )
-        if model.run_eagerly:
-            raise InputError(
-                f"{function} compiles with `run_eagerly=True`, which leaves no graph to read. Remove that."
-            )
-        if keras.config.dtype_policy().name != policy or engine.tf32_is_on() != engine.runtime.tf32:
-            raise InputError(
-                f"{function} sets Keras's dtype policy or TF32 itself, so this is not {engine.runtime.precision}. "
-                "Remove that line: tfmp sets both before it calls the function."
-            )
+        require_compiled(model, function)
         return model, tuple(batch)
 
     def _restore_start(self) -> None:
@@ -96,20 +77,11 @@ class KerasStep:
 
     def inspect(self, batch: Any) -> Inspection:
         layers, engine = layers_of(self._model), self._engine
-
-        def scoped(number: int, layer: Any, call: Call) -> Call:
-            @functools.wraps(call)
-            def in_scope(*arguments: Any, **options: Any) -> Any:
-                with engine.name_scope(layer_scope(number)):
-                    return call(*arguments, **options)
-
-            return in_scope
-
-        with self._as_theirs("gives a model whose step cannot be traced"), wrapping_calls(layers, scoped):
+        with self._as_theirs("gives a model whose step cannot be traced"), in_named_scopes(engine, layers):
             self._traced = engine.keras_step(self._model, batch)
             inspection = engine.inspect(*self._traced)
         self._flops = sum(matmul.flops for matmul in inspection.matmuls)
-        return replace(inspection, layers=[Layer(name, layer.compute_dtype) for name, layer in layers.items()])
+        return with_layer_names(inspection, layers)
 
     def optimized_hlo(self, batch: Any) -> str:
         assert self._traced is not None
@@ -132,21 +104,14 @@ class KerasStep:
     def value_ranges(self) -> ValueRanges:
         model = self._model
         self._restore_start()
-
-        def loss_of(batch: Any) -> Tensor:
-            x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-            y_pred = model(x, training=True) if takes_training(model) else model(x)
-            return model.compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight)
-
         fixed_scale = None
         if not isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):  # which `compile` adds in fp16 alone
             fixed_scale = model.optimizer.loss_scale_factor or (
                 1.0 if self._engine.runtime.precision == "fp16" else None
             )
-        weights = [weight.numpy() for weight in model.trainable_weights]
         try:
             with self._engine.explaining_memory_errors("Try a smaller batch."), self._as_theirs("cannot be followed"):
-                return measure_ranges(self._engine, model, weights, loss_of, self._batch, fixed_scale)
+                return ranges_of_keras_model(self._engine, model, self._batch, fixed_scale)
         except InputError as error:  # such as a model with a `train_step` of its own, and no loss
             return ValueRanges(math.nan, 1.0, [], problem=str(error))
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from tfmp.diagnostics.benchmarks.measuring import Measurement, Request, engine_for, time_step
-from tfmp.diagnostics.benchmarks.model_function import ModelFunction
 from tfmp.diagnostics.benchmarks.precisions import Result
 from tfmp.engines import Runtime
 from tfmp.engines.base import Engine
@@ -15,6 +14,7 @@ from tfmp.engines.facts import ValueRanges
 from tfmp.errors import InputError
 from tfmp.processes.gpu_lock import MemoryShare
 from tfmp.processes.side_by_side import WHOLE_GPU, SideBySide
+from tfmp.tasks.keras_model.user_code import UserCode
 
 if TYPE_CHECKING:
     from tfmp.diagnostics.benchmarks.keras_step import KerasStep
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class OwnModel:
-    function: ModelFunction
+    function: UserCode
     runtime: Runtime
     start_file: Path
     memory_remedy: str = "Have the function return a smaller batch."
@@ -36,7 +36,7 @@ class OwnModel:
 class OwnModelRuns:
     """Keeps each precision's value ranges. Run fp32 first, so that all start from its weights and batch."""
 
-    def __init__(self, function: ModelFunction, runtime: Runtime, processes: SideBySide) -> None:
+    def __init__(self, function: UserCode, runtime: Runtime, processes: SideBySide) -> None:
         self.ranges: dict[str, ValueRanges] = {}
         self._function, self._processes = function, processes
         # As in the user's own program: the model says whether XLA compiles it, and TensorFlow places what it can.

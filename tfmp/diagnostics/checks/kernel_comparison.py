@@ -18,18 +18,27 @@ from tfmp.hardware.nvml import GpuQuery
 from tfmp.logs import log
 from tfmp.processes.gpu_lock import MemoryShare
 from tfmp.processes.side_by_side import SideBySide
-from tfmp.training.kernel_choice import KernelChoice, choose_kernels
+from tfmp.training.kernel_choice import FP8_CASTS, KernelChoice, choose_kernels
 
 _MEMORY = 3 * 2**29
 _BYTES_A_SCORE = 40  # for the reference's attention, over both rows of its case
 
 
 def verified_kernels(config: Config, runtime: Runtime, vocabulary: Vocabulary, processes: SideBySide) -> KernelChoice:
-    data = config.data.model_copy(
-        update={"vocab_size": vocabulary.target_size}
-    )  # a base model or a file may have set it
+    data = config.data.model_copy(update={"vocab_size": vocabulary.target_size})  # a base model or a file may set it
     config = config.model_copy(update={"data": data})
-    choice = choose_kernels(config, runtime, processes.gpu_query)
+    return _verified(choose_kernels(config, runtime, processes.gpu_query), config, runtime, processes)
+
+
+def verified_fp8_casts(config: Config, runtime: Runtime, processes: SideBySide) -> KernelChoice:
+    """The only kernels that a user's own model gets. They are compared at the default model's sizes."""
+    if runtime.precision != "fp8":
+        return KernelChoice(reasons={"all": "the model's layers are its own"})
+    choice = replace(choose_kernels(config, runtime, processes.gpu_query), fused=(FP8_CASTS,))
+    return _verified(choice, config, runtime, processes)
+
+
+def _verified(choice: KernelChoice, config: Config, runtime: Runtime, processes: SideBySide) -> KernelChoice:
     if not choice.fused:
         return choice
     memo = cache_root() / "kernels" / f"agreed-{kernel_fingerprint(config, runtime, processes.gpu_query)}.json"

@@ -53,3 +53,14 @@ def reread_xla_flags() -> None:
     """Has XLA read XLA_FLAGS again, keeping the values of flags that it leaves out."""
     library = ctypes.CDLL(str(Path(tf.sysconfig.get_lib()) / "libtensorflow_framework.so.2"))
     library["_ZN3xla28ParseDebugOptionFlagsFromEnvEb"](ctypes.c_bool(True))
+
+
+def repeats_its_random_numbers(dataset: Any) -> bool:
+    """Under a global seed, the random ops of a `map` start over in each epoch. A shuffle gives them other examples."""
+    stages, ops = [dataset], list[str]()
+    for stage in stages:
+        stages += stage._inputs()
+        graphs = (each.function.graph.as_graph_def() for each in stage._functions())
+        ops += (n.op for g in graphs for nodes in (g.node, *(f.node_def for f in g.library.function)) for n in nodes)
+    draws = any(op.startswith(("Random", "TruncatedNormal", "Multinomial", "SampleDistorted")) for op in ops)
+    return draws and not any("Shuffle" in type(stage).__name__ for stage in stages)

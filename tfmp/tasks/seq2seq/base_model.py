@@ -21,6 +21,8 @@ def with_inherited_settings(config: Config) -> Config:
     if config.train.init_from is None:
         return config
     run = RunDirectory(config.model_dir) if config.model_dir else None
+    for path in filter(None, (config.model_dir, config.train.init_from)):
+        RunDirectory(path).require_translation()
     if run and (manifest := run.newest_manifest()):  # the base model may be gone by now
         model, earlier = stored_model(manifest.architecture), run.earlier_config()
     else:

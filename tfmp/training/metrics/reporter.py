@@ -18,6 +18,7 @@ from tfmp.training.task import Remedies
 from tfmp.training.trackers import Trackers
 
 _SHOW_INPUT_WAIT = 0.01
+_SHOWN_METRICS = 8  # metrics.jsonl has all
 
 
 class Reporter:
@@ -85,7 +86,7 @@ def train_line(step: int, event: Mapping[str, Any]) -> str:
         parts.append(f"MFU {event['mfu']:.1%}")
     parts.append(f"lr {event['learning_rate']:.2e}")
     parts.append("loss not finite" if event["loss"] is None else f"loss {event['loss']:.4f}")
-    parts += [f"{name} {value:.4g}" for name, value in event.get("metrics", {}).items()]
+    parts += [f"{name} {value:.4g}" for name, value in list(event.get("metrics", {}).items())[:_SHOWN_METRICS]]
     if event["loss_scale"] is not None:
         parts.append(f"scale {event['loss_scale']:.8g}")
     if event["skipped_steps"]:

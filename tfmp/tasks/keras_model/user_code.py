@@ -1,14 +1,15 @@
-"""The user's function that builds a Keras model and a batch, in a form that another process can call."""
+"""A user's function, or their callbacks, in a form that another process can load."""
 
 import importlib.machinery
 import importlib.util
 import pickle
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -16,11 +17,12 @@ import cloudpickle
 from tfmp.errors import InputError, TfmpError
 
 _MODULE_NAME = "tfmp_own_model"
-_OURS = str(Path(__file__).parents[1])
+_OURS = str(Path(__file__).parents[2])
+_EXAMPLES = {"model": "net.py:build", "data": "net.py:batches"}
 
 
 @dataclass(frozen=True)
-class ModelFunction:
+class UserCode:
     """Nothing of the user's is loaded until `load`, since importing it may import Keras."""
 
     name: str
@@ -29,29 +31,39 @@ class ModelFunction:
     import_path: list[str] = field(default_factory=list)
 
     @classmethod
-    def in_file(cls, text: str) -> "ModelFunction":
+    def in_file(cls, text: str, role: str = "model") -> "UserCode":
         file, _, name = text.rpartition(":")
         if not file or not name.isidentifier():
-            raise InputError(f"--model is {text!r}. Give a file and a function in it, as in --model net.py:build.")
+            raise InputError(
+                f"--{role} is {text!r}. Give a file and a function in it, as in --{role} {_EXAMPLES[role]}."
+            )
         if not (path := Path(file).expanduser().absolute()).is_file():
-            raise InputError(f"--model names {file}, and there is no such file. Check the path.")
+            raise InputError(f"--{role} names {file}, and there is no such file. Check the path.")
         return cls(name, path, import_path=[str(path.parent), str(Path.cwd())])
 
     @classmethod
-    def of(cls, function: "Callable[[], Any] | str") -> "ModelFunction":
+    def of(cls, function: "Callable[..., Any] | str", role: str = "model") -> "UserCode":
         if isinstance(function, str):
-            return cls.in_file(function)
+            return cls.in_file(function, role)
+        if role == "data" and not callable(function):
+            raise InputError(
+                f"`data` is a {type(function).__name__}. Pass a function that takes the split, 'train' or 'eval', "
+                "and returns its batches."
+            )
         if not callable(function) or hasattr(function, "train_on_batch"):
             raise InputError(
                 f"`build` is a {type(function).__name__}. Pass a function that returns (model, batch), as the model "
                 "must be built anew in each precision."
             )
-        name = getattr(function, "__name__", "build")
+        return cls.of_objects(getattr(function, "__name__", role), function, [function])
+
+    @classmethod
+    def of_objects(cls, name: str, value: Any, defined_by: Sequence[Any]) -> "UserCode":
         try:
-            with _by_value_unless_importable(function):
-                return cls(
-                    name, pickled=cloudpickle.dumps(function), import_path=[str(Path(p).absolute()) for p in sys.path]
-                )
+            with ExitStack() as stack:
+                for module in {getattr(each, "__module__", "") for each in defined_by}:
+                    stack.enter_context(_by_value_unless_importable(module))
+                return cls(name, None, cloudpickle.dumps(value), [str(Path(p).absolute()) for p in sys.path])
         except Exception as error:  # an object may refuse with anything
             raise InputError(
                 f"`{name}` cannot be sent to another process: {type(error).__name__}: {error}. "
@@ -61,20 +73,25 @@ class ModelFunction:
     def __str__(self) -> str:
         return f"{self.file}:{self.name}" if self.file else f"`{self.name}`"
 
-    def load(self) -> Callable[[], Any]:
+    def load(self, modules: dict[Path, ModuleType] | None = None) -> Any:
+        """`modules` are the files that have been run for other functions, so that each runs once."""
         sys.path[:0] = self.import_path
         if self.file is None:
             with self.quoting("cannot be loaded in another process"):
                 return pickle.loads(self.pickled)
-        loader = importlib.machinery.SourceFileLoader(_MODULE_NAME, str(self.file))
-        spec = importlib.util.spec_from_loader(_MODULE_NAME, loader)
-        assert spec is not None
-        module = sys.modules[_MODULE_NAME] = importlib.util.module_from_spec(spec)
-        sys.argv = [str(self.file)]
-        with self.quoting("cannot be imported"):
-            loader.exec_module(module)
+        modules = {} if modules is None else modules
+        if self.file not in modules:
+            name = _MODULE_NAME + "_" * len(modules)
+            loader = importlib.machinery.SourceFileLoader(name, str(self.file))
+            spec = importlib.util.spec_from_loader(name, loader)
+            assert spec is not None
+            modules[self.file] = sys.modules[name] = importlib.util.module_from_spec(spec)
+            sys.argv = [str(self.file)]
+            with self.quoting("cannot be imported"):
+                loader.exec_module(modules[self.file])
+        module = modules[self.file]
         if not callable(function := getattr(module, self.name, None)):
-            own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == _MODULE_NAME]
+            own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
             raise InputError(
                 f"{self.file} has no function {self.name}. Name one that it has: {', '.join(own) or 'none'}."
             )
@@ -95,9 +112,9 @@ class ModelFunction:
 
 
 @contextmanager
-def _by_value_unless_importable(function: Any) -> Iterator[None]:
+def _by_value_unless_importable(module_name: str) -> Iterator[None]:
     """cloudpickle sends only the name of a module's function, which fails for a module that was loaded by its path."""
-    module = sys.modules.get(getattr(function, "__module__", ""))
+    module = sys.modules.get(module_name)
     name = module.__name__.partition(".")[0] if module else "__main__"
     if name == "__main__" or importlib.machinery.PathFinder.find_spec(name):
         yield

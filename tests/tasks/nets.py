@@ -1,0 +1,104 @@
+"""Users' models and data, as `--model` and `--data` take them."""
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+LOGITS = {"from_logits": True}
+
+
+def draw(split):
+    return np.random.default_rng(["train", "eval"].index(split))
+
+
+def dataset(arrays, size=8):
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices(arrays).batch(size)
+
+
+def conv(normalizes=True):
+    """Two inputs and outputs, with all that `compile` can be given."""
+    image, extra = keras.Input((6, 6, 2), name="image", dtype="uint8"), keras.Input((3,), name="extra")
+    x = layers.Conv2D(4, 3, kernel_regularizer="l2", use_bias=False)(layers.Rescaling(1 / 255)(image))
+    x = layers.Dropout(0.25)(layers.BatchNormalization(momentum=0.7)(x)) if normalizes else x
+    x = layers.Concatenate()([layers.GlobalAveragePooling2D()(ops.tanh(x)), extra])
+    outputs = {
+        "kind": layers.Dense(3, name="kind", kernel_constraint=keras.constraints.MaxNorm(0.9))(x),
+        "size": layers.Dense(1, name="size")(x),
+    }
+    model = keras.Model({"image": image, "extra": extra}, outputs)
+    rate = keras.optimizers.schedules.CosineDecay(0.05, 10)
+    optimizer = keras.optimizers.AdamW(rate, weight_decay=0.1, global_clipnorm=0.5)
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    losses = {"kind": keras.losses.SparseCategoricalCrossentropy(**LOGITS), "size": "mse"}
+    model.compile(optimizer, losses, {"kind": 1.0, "size": 0.3}, metrics={"kind": ["accuracy"], "size": ["mae"]})
+    return model
+
+
+def plain_conv():
+    return conv(normalizes=False)
+
+
+def images(split):
+    """28 examples, so the last batch is short."""
+    generator = draw(split)
+    x = {"image": generator.integers(256, size=(28, 6, 6, 2), dtype=np.uint8), "extra": generator.random((28, 3))}
+    y = {"kind": generator.integers(3, size=28), "size": generator.random((28, 1), np.float32)}
+    return x, y, {"kind": generator.random(28, np.float32), "size": generator.random(28, np.float32)}
+
+
+def image_batches(split):
+    return dataset(images(split))
+
+
+def recurrent():
+    """It tags each token, and the padding is masked."""
+    model = keras.Sequential(
+        [
+            keras.Input((5,), dtype="int32"),
+            layers.Embedding(20, 4, mask_zero=True),
+            layers.Bidirectional(layers.LSTM(4, return_sequences=True)),
+            layers.Dense(3),
+        ]
+    )
+    model.compile(keras.optimizers.SGD(0.5, momentum=0.9), keras.losses.SparseCategoricalCrossentropy(**LOGITS))
+    return model
+
+
+def tokens(split):
+    generator = draw(split)
+    is_real = np.arange(5) < generator.integers(1, 6, size=(28, 1))
+    return generator.integers(1, 20, size=(28, 5), dtype=np.int32) * is_real, generator.integers(3, size=(28, 5))
+
+
+def bert(dropout=0.1):
+    import keras_hub
+
+    sizes = {"num_layers": 1, "num_heads": 2, "hidden_dim": 8, "intermediate_dim": 16, "max_sequence_length": 5}
+    backbone = keras_hub.models.BertBackbone(vocabulary_size=20, dropout=dropout, **sizes)
+    model = keras_hub.models.BertTextClassifier(backbone, num_classes=3, preprocessor=None, dropout=dropout)
+    # With a larger epsilon, as Adam would blow up the rounding in the key's bias, whose gradient is zero.
+    model.compile(keras.optimizers.AdamW(0.01, epsilon=1e-3), keras.losses.SparseCategoricalCrossentropy(**LOGITS))
+    return model
+
+
+def plain_bert():
+    return bert(dropout=0.0)
+
+
+def sentences(split):
+    ids, tags = tokens(split)
+    return {"token_ids": ids, "segment_ids": 0 * ids, "padding_mask": (ids > 0).astype(np.int32)}, tags[:, 0]
+
+
+def linear():
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(1, name="only")])
+    model.compile(keras.optimizers.SGD(0.1), "mse", metrics=["mae"])
+    return model
+
+
+def points(split):
+    """The evaluation's targets are zero, so it gets worse as the model learns."""
+    x = draw(split).random((20, 3), np.float32)
+    return x, (x.sum(axis=1, keepdims=True) + 2) * (split == "train")
