@@ -158,7 +158,7 @@ def test_changed_data_or_another_model_is_noticed_on_a_resume(train, capsys):
     train("run", nets.linear, nets.points, "train.batch_size=5", "train.max_steps=2")
     with pytest.raises(InputError, match="has had 2 batches of its epoch"):
         train("run", nets.linear, nets.points, "train.batch_size=20")
-    with pytest.raises(InputError, match="does not fit the checkpoint .* is of shape"):
+    with pytest.raises(InputError, match=r"does not fit the checkpoint .* is of shape"):
         train("run", nets.recurrent, nets.tokens, "train.batch_size=5")
     train("run", nets.linear, lambda _: nets.points("eval"), "train.batch_size=5")
     assert "gives another batch at this place" in capsys.readouterr().err
@@ -242,7 +242,7 @@ def test_bad_data_in_mid_run_loses_no_step_and_nan_is_a_divergence(train, tmp_pa
     with pytest.raises(InputError, match=r"test_keras_training.py:\d+: ZeroDivisionError"):
         train("failing", nets.linear, Failing, "train.shuffle=false")
     assert RunDirectory(tmp_path / "failing").steps() == [39]
-    with pytest.raises(DivergedError, match="arose in the output of only.*NaN in the data"):
+    with pytest.raises(DivergedError, match=r"arose in the output of only.*NaN in the data"):
         train("nan", nets.linear, lambda split: tuple(np.nan * x for x in nets.points(split)))
 
 

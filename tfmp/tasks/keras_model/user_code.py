@@ -75,7 +75,7 @@ class UserCode:
 
     def load(self, modules: dict[Path, ModuleType] | None = None) -> Any:
         """`modules` are the files that have been run for other functions, so that each runs once."""
-        sys.path[:0] = self.import_path
+        sys.path[:] = dict.fromkeys([*self.import_path, *sys.path])
         if self.file is None:
             with self.quoting("cannot be loaded in another process"):
                 return pickle.loads(self.pickled)
