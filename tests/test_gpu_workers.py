@@ -1,14 +1,11 @@
 """Two workers on one GPU. NCCL takes them for two hosts, so it sums their gradients as it would between machines."""
 
 import random
-import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 
-from tests.gpus import ALL_FUSED, assert_agree, on_gpu, require_precision, start_on_gpu
-from tests.listeners import STRANGER, callers_by_port
+from tests.gpus import ALL_FUSED, assert_agree, on_gpu, require_precision, train_on_two_workers
 from tests.support import events
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine]
@@ -35,28 +32,6 @@ def transformer_big(tmp_path):
     (tmp_path / "words").write_text("\n".join(["<blank>", "<s>", "</s>", *WORDS]) + "\n")
     (tmp_path / "mine.yml").write_text(CONFIG)
     return ["--config", "transformer_big.yml", tmp_path / "mine.yml", "--nobaseline", "--nocheck", "--set=xla=null"]
-
-
-def train_on_two_workers(cli, arguments):
-    """The chief's log, and the listeners that a stranger reached while they trained."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    job = ("train", *arguments, "--distributed", "--coordinator", f"127.0.0.1:{port}", "--num_workers", 2)
-    network = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    with ExitStack() as running:
-        chief, other = (
-            running.enter_context(start_on_gpu(cli, *job, "--worker_index", n, NCCL_HOSTID=f"worker{n}", **network))
-            for n in range(2)
-        )
-        log, callers = "", {}
-        for line in chief.stderr:
-            log += line
-            if line.startswith("Trial sum:"):
-                callers = callers_by_port([chief.pid, other.pid], [STRANGER])
-        other_log = other.communicate()[1]
-    assert (chief.returncode, other.returncode, other_log) == (0, 0, ""), log
-    assert len(callers) > 2, "NCCL's listeners were not found"
-    return log, [port for port, sources in callers.items() if sources]
 
 
 @pytest.mark.parametrize(

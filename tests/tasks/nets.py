@@ -52,18 +52,16 @@ def image_batches(split):
     return dataset(images(split))
 
 
-def recurrent():
+def tagger(*between):
     """It tags each token, and the padding is masked."""
-    model = keras.Sequential(
-        [
-            keras.Input((5,), dtype="int32"),
-            layers.Embedding(20, 4, mask_zero=True),
-            layers.Bidirectional(layers.LSTM(4, return_sequences=True)),
-            layers.Dense(3),
-        ]
-    )
+    embedding = layers.Embedding(20, 4, mask_zero=True)
+    model = keras.Sequential([keras.Input((5,), dtype="int32"), embedding, *between, layers.Dense(3)])
     model.compile(keras.optimizers.SGD(0.5, momentum=0.9), keras.losses.SparseCategoricalCrossentropy(**LOGITS))
     return model
+
+
+def recurrent():
+    return tagger(layers.Bidirectional(layers.LSTM(4, return_sequences=True)))
 
 
 def tokens(split):
@@ -90,6 +88,26 @@ def plain_bert():
 def sentences(split):
     ids, tags = tokens(split)
     return {"token_ids": ids, "segment_ids": 0 * ids, "padding_mask": (ids > 0).astype(np.int32)}, tags[:, 0]
+
+
+def attentive(rate=0.05):
+    """Its dense layers are of every kind: two that fp8 cannot take, and each equation that attention has."""
+    x = inputs = keras.Input((8, 32))
+    x = x + layers.MultiHeadAttention(2, 16, name="attention", flash_attention=False)(x, x)
+    x = layers.Dense(64, "gelu", name="wide")(layers.LayerNormalization()(x))
+    x = layers.EinsumDense("abc,bc->ac", 64, name="pooling")(x)
+    model = keras.Model(inputs, layers.Dense(3, name="narrow")(x))
+    model.compile(keras.optimizers.SGD(rate), keras.losses.SparseCategoricalCrossentropy(**LOGITS))
+    return model
+
+
+def nearly_still():
+    return attentive(1e-6)
+
+
+def vectors(split):
+    x = draw(split).standard_normal((60, 8, 32), np.float32)
+    return x, x[:, :, :3].sum(axis=1).argmax(axis=1)
 
 
 def linear():

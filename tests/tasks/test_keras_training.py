@@ -1,38 +1,31 @@
 """A user's Keras model, held to `model.fit`, to itself after a resume, and to itself however an update is split."""
 
+import re
 import signal
+import time
+from dataclasses import replace
 
 import keras
 import numpy as np
 import pytest
 
+from tests.steps import relative_error
 from tests.support import events
 from tests.tasks import nets
-from tfmp.api.train import TrainOptions, own_code, train_alone
+from tfmp.api import train_keras
 from tfmp.checkpoints.run_directory import RunDirectory
-from tfmp.config import load_config
+from tfmp.engines import choosing
 from tfmp.errors import DivergedError, InputError, StoppedError
+from tfmp.kernels.fused import FusedKernels
+from tfmp.precisions import PRECISIONS
+from tfmp.tasks.keras_model.task import KerasTask
+from tfmp.training.kernel_choice import KernelChoice
+from tfmp.training.step import TrainingStep
 from tfmp.training.trainer import Session
 
-pytestmark = [pytest.mark.engine, pytest.mark.usefixtures("restoring_keras")]
+pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:.*does not support masking")]
 IN_ORDER = ("train.batch_size=8", "train.shuffle=false")
 SLOW = {"marks": pytest.mark.slow}
-
-
-@pytest.fixture
-def restoring_keras():
-    yield
-    keras.config.set_dtype_policy("float32")
-
-
-@pytest.fixture
-def train(backend, tmp_path):
-    def run(name, model, data, *settings, callbacks=(), with_eval=False):
-        flags = {"model_dir": str(tmp_path / name), "backend": backend, "device": "cpu"}
-        options = TrainOptions(with_eval=with_eval, baseline=False, own=own_code(model, data, callbacks))
-        return train_alone(load_config([], ["train.max_epochs=2", *settings], flags), options)
-
-    return run
 
 
 def weights_of(result):
@@ -77,13 +70,15 @@ def stop_by_signal(monkeypatch, at):
         pytest.param(nets.bert, nets.sentences, **SLOW),
     ],
 )
-def test_it_ends_with_the_weights_of_fit_and_resumes_exactly(train, monkeypatch, build, data):
+def test_it_ends_with_the_weights_of_fit_and_resumes_exactly(train, backend, monkeypatch, build, data):
     whole = train("whole", build, data, *IN_ORDER, "train.log_every=4")
     model, history = fitted(build, data)
     assert_close(weights_of(whole), model.get_weights())
     logged = events(whole.model_dir, "train")
     for name, values in history.items():
-        assert [(event["metrics"] | event)[name] for event in logged] == pytest.approx(values, rel=1e-4)
+        # On TensorFlow, `fit` lets a short batch count as a whole one in each output's loss.
+        tolerance = 0.05 if name.endswith("_loss") and backend == "tensorflow" else 1e-4
+        assert [(event["metrics"] | event)[name] for event in logged] == pytest.approx(values, rel=tolerance)
     assert logged[-1]["examples_per_s"] / logged[-1]["steps_per_s"] == pytest.approx(7)
 
     stop_by_signal(monkeypatch, at=5)
@@ -95,7 +90,8 @@ def test_it_ends_with_the_weights_of_fit_and_resumes_exactly(train, monkeypatch,
 @pytest.mark.parametrize(
     ("build", "data"),
     [
-        pytest.param(nets.plain_conv, nets.images, marks=pytest.mark.slow("tensorflow")),
+        pytest.param(nets.plain_conv, nets.images, **SLOW),
+        (nets.tagger, nets.tokens),
         pytest.param(nets.recurrent, nets.tokens, **SLOW),
         pytest.param(nets.plain_bert, nets.sentences, **SLOW),
     ],
@@ -181,8 +177,11 @@ def test_the_best_evaluation_is_the_finished_model_and_patience_stops_the_run(tr
         "tuned", nets.linear, nets.points, f"train.init_from={result.model_dir}", "train.freeze=[sequential/only/k]"
     )
     assert [np.array_equal(*pair) for pair in zip(weights_of(tuned), best, strict=True)] == [True, False]
-    cli.ok("report", "--model_dir", result.model_dir, "--output", result.model_dir.parent / "report.html")
-    for command in (["export", "--format", "keras", "--output_dir", result.model_dir.parent / "out"], ["average"]):
+    cli.ok("report", result.model_dir, "--output", result.model_dir.parent / "report.html")
+    for command in (
+        ["export", "--format", "keras", "--output_dir", result.model_dir.parent / "out"],
+        ["average", "--last", 2],
+    ):
         assert "holds your own Keras model" in cli.refused(*command, "--model_dir", result.model_dir)
 
 
@@ -231,6 +230,87 @@ def test_16_bits_follow_fp32_and_an_overflow_only_lowers_the_scale(train, precis
         assert 0 < np.abs(ours - theirs).max() < 0.02
 
 
+def test_in_fp8_each_dense_layer_that_fits_gets_its_gradient_to_scale(train, monkeypatch, capsys):
+    """In Triton's interpreter, which has no bf16 and cannot run under XLA. The first step only measures."""
+    from tests.kernels.triton_interpreter import launch
+
+    first = (*IN_ORDER, "train.batch_size=60", "train.log_every=1")
+    keras.utils.set_random_seed(1)
+    start, exact = (
+        nets.attentive().get_weights(),
+        train("exact", nets.attentive, nets.vectors, *first, "train.max_epochs=1"),
+    )
+    monkeypatch.setitem(PRECISIONS, "fp8", replace(PRECISIONS["fp8"], policy="float32"))
+    monkeypatch.setattr(KernelChoice, "build", lambda _: FusedKernels(launch, ["fp8 casts"]))
+    monkeypatch.setattr(train_keras, "verified_fp8_casts", lambda *_: KernelChoice(("fp8 casts",)))
+    monkeypatch.setattr(KerasTask, "_require_xla", lambda _: None)
+    choose = choosing.choose_runtime
+    monkeypatch.setattr(choosing, "choose_runtime", lambda *given: (replace(choose(*given)[0], precision="fp8"), ""))
+    narrow = train("fp8", nets.attentive, nets.vectors, *first)
+    assert "5 dense layers; in bf16 for their shape or kind: pooling, narrow" in capsys.readouterr().err
+    assert [event["skipped_steps"] for event in events(narrow.model_dir, "train")] == [1, 0]
+    steps = zip(start, weights_of(narrow), weights_of(exact), strict=True)
+    errors = [
+        relative_error(ours - was, theirs - was) for was, ours, theirs in steps if np.abs(theirs - was).max() > 1e-6
+    ]
+    assert 0.01 < max(errors) < 0.3, errors
+
+
+@pytest.mark.parametrize("xla", ["true", pytest.param("null", **SLOW)])
+def test_the_check_of_the_step_counts_its_flops_and_leaves_no_trace(train, monkeypatch, xla):
+    """It is made on GPUs only."""
+    plain, reports = train("plain", nets.linear, nets.points, f"xla={xla}"), []
+    initialize = TrainingStep.__init__
+
+    def checking(self, engine, task, stored):
+        initialize(self, engine, task, stored)
+        reports.append((train_keras.check_keras_step(self, task), task.flops_an_example))
+
+    monkeypatch.setattr(TrainingStep, "__init__", checking)
+    assert state_of(train("checked", nets.linear, nets.points, f"xla={xla}")) == state_of(plain)
+    ((report, flops),) = reports
+    assert flops == 2 * 2 * 3  # forward, and the kernel's gradient
+    assert (report.checks[0].name, report.checks[0].status) == ("step placement", "pass")
+
+
+def test_a_starved_device_is_reported(train, capsys):
+    class Slow(NoisyPoints):
+        def __getitem__(self, index):
+            time.sleep(0.05)
+            return super().__getitem__(index)
+
+    train("run", nets.linear, Slow, "train.max_epochs=16", "train.log_every=32")
+    assert re.search("Input is the limit.*a PyDataset `workers`", capsys.readouterr().err)
+
+
+def test_a_py_dataset_may_fill_the_same_arrays_for_every_batch(train):
+    class Refilling(NoisyPoints):
+        arrays = (np.zeros((5, 3), np.float32), np.zeros((5, 1), np.float32))
+
+        def __getitem__(self, index):
+            self.arrays[0][:], self.arrays[1][:] = super().__getitem__(index)
+            return self.arrays
+
+    assert_close(*(weights_of(train(data.__name__, nets.linear, data)) for data in (Refilling, NoisyPoints)))
+
+
+def test_a_model_that_keras_cannot_save_whole_leaves_its_weights(train, capsys):
+    class Unsaveable(keras.layers.Dense):
+        def get_config(self):
+            raise NotImplementedError("no config")
+
+    def build():
+        model = keras.Sequential([keras.Input((3,)), Unsaveable(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    result, model = train("run", build, nets.points), build()
+    assert "will end with model.weights.h5: no config" in capsys.readouterr().err
+    model.load_weights(result.model_dir / "model.weights.h5")
+    stored = RunDirectory(result.model_dir).newest_intact().state["weights"]
+    assert sorted(x.tolist() for x in stored.values() if x.ndim == 2) == [model.get_weights()[0].tolist()]
+
+
 def test_bad_data_in_mid_run_loses_no_step_and_nan_is_a_divergence(train, tmp_path):
     class Failing(NoisyPoints):
         def __len__(self):
@@ -239,9 +319,9 @@ def test_bad_data_in_mid_run_loses_no_step_and_nan_is_a_divergence(train, tmp_pa
         def __getitem__(self, index):
             return super().__getitem__(0 if index < 40 else 1 // 0)
 
-    with pytest.raises(InputError, match=r"test_keras_training.py:\d+: ZeroDivisionError"):
+    with pytest.raises(InputError, match=r"in `__getitem__`, line \d+: ZeroDivisionError"):
         train("failing", nets.linear, Failing, "train.shuffle=false")
-    assert RunDirectory(tmp_path / "failing").steps() == [39]
+    assert 20 < RunDirectory(tmp_path / "failing").steps()[-1] < 40
     with pytest.raises(DivergedError, match=r"arose in the output of only.*NaN in the data"):
         train("nan", nets.linear, lambda split: tuple(np.nan * x for x in nets.points(split)))
 

@@ -2,12 +2,8 @@
 
 import copyreg
 import importlib
-import importlib.machinery
-import importlib.util
-import os
 import pickle
 import sys
-import traceback
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,8 +16,9 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from tfmp.config.model import DEFAULT_FAMILY, ModelConfig
-from tfmp.errors import InputError, TfmpError
+from tfmp.errors import InputError
 from tfmp.files import digest_of, file_sha256
+from tfmp.foreign_code import pickled, quoting, run_file
 from tfmp.logs import log
 
 # By name, as `tfmp.models` lies above this package. None of these modules loads a framework.
@@ -147,36 +144,14 @@ def import_plugin(file: Path) -> None:
     if name in _imported_files:
         return
     _prepare_import()
-    loader = importlib.machinery.SourceFileLoader(name, str(file))
-    spec = importlib.util.spec_from_file_location(name, file, loader=loader)
-    assert spec is not None
     sys.path.append(str(file.parent))
-    sys.modules[name], _imported_files[name] = importlib.util.module_from_spec(spec), file
+    _imported_files[name] = file
     try:
         with quoting(f"The plugin {file} cannot be imported"):
-            loader.exec_module(sys.modules[name])
+            run_file(file, name)
     except BaseException:
-        del sys.modules[name], _imported_files[name]
+        del _imported_files[name]
         raise
-
-
-@contextmanager
-def quoting(what: str) -> Iterator[None]:
-    """Turns a failure of a plugin's code into a message, with the last line of theirs that it passed through."""
-    try:
-        yield
-    except (TfmpError, MemoryError):
-        raise
-    except (Exception, SystemExit) as error:
-        ours = (f"{Path(__file__).parents[1]}{os.sep}", "<frozen")
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [f for f in frames if not f.filename.startswith(ours) and not _is_library(f.filename)]
-        place = f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
-        raise InputError(f"{what}{place}: {type(error).__name__}: {str(error).strip()[:1500]}") from error
-
-
-def _is_library(file: str) -> bool:
-    return "-packages" in file or file.startswith(str(Path(traceback.__file__).parent))
 
 
 def _prepare_import() -> None:
@@ -208,30 +183,11 @@ class _Packed(NamedTuple):
 
 
 def _packed(name: str) -> _Packed:
-    import cloudpickle
-
     plugin, import_path = _plugins[name], [str(Path(folder).absolute()) for folder in sys.path]
     if file := _imported_files.get(plugin.family.__module__):
         return _Packed(file, import_path, plugin.code)
-    # cloudpickle sends the code of `__main__`, and of any other module only the name, by which it may not be found.
-    module = sys.modules.get(plugin.family.__module__)
-    top = plugin.family.__module__.partition(".")[0]
-    by_value = module is not None and top != "__main__" and not _is_importable(top)
-    if by_value:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        with quoting(
-            f"The model {name!r} cannot be sent to another process. Move it to a module of its own. It failed"
-        ):
-            return _Packed(cloudpickle.dumps(plugin.family), import_path, plugin.code)
-    finally:
-        if by_value:
-            cloudpickle.unregister_pickle_by_value(module)
-
-
-def _is_importable(name: str) -> bool:
-    """`importlib.util.find_spec` would answer from `sys.modules`."""
-    return any(finder.find_spec(name, None) for finder in sys.meta_path)
+    with quoting(f"The model {name!r} cannot be sent to another process. Move it to a module of its own. It failed"):
+        return _Packed(pickled(plugin.family, [plugin.family]), import_path, plugin.code)
 
 
 def _unpickled(name: str, packed: _Packed) -> ModelConfig:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tfmp.config.families import BUILT_IN, code_digest, quoting
+from tfmp.config.families import BUILT_IN, code_digest
 from tfmp.config.model import BlockSize, ModelConfig
 from tfmp.errors import InputError
+from tfmp.foreign_code import quoting
 
 if TYPE_CHECKING:
     from tfmp.layers.stack import Block

@@ -43,7 +43,21 @@ def inspect_function(function: Any, arguments: Sequence[Any]) -> Inspection:
                 for site in walk([node], known):
                     if dtype := _multiplied_dtype(site):
                         placements.add(Placement(site.node.op, dtype, device, site.layer))
-    sites = list(walk(graph.node, library))
+    return _inspection(list(walk(graph.node, library)), placements)
+
+
+def inspect_xla_program(function: Any, arguments: Sequence[Any], result: Any) -> Inspection:
+    """All of it ran where its result lies. Calling it from another function, for metadata, would compile it again."""
+    graph = function.get_concrete_function(*arguments).graph.as_graph_def(add_shapes=True)
+    sites = list(walk(graph.node, {definition.signature.name: definition for definition in graph.library.function}))
+    device = result.backing_device.rpartition("device:")[2]
+    placed = {
+        Placement(site.node.op, dtype, device, site.layer) for site in sites if (dtype := _multiplied_dtype(site))
+    }
+    return _inspection(sites, placed)
+
+
+def _inspection(sites: list[Site], placements: set[Placement]) -> Inspection:
     found = [each for site in sites for each in _counted(site)]
     return Inspection(
         [each for each in found if isinstance(each, Matmul)],

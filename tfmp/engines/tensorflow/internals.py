@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework.ops import EagerTensor
 
 
 def run_with_metadata(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -19,6 +21,12 @@ def run_with_metadata(function: Callable[..., Any], arguments: Sequence[Any]) ->
         return context.export_run_metadata()
     finally:
         context.disable_run_metadata()
+
+
+def tensor_sharing(array: np.ndarray) -> Any:
+    """On the current device. `convert_to_tensor` would copy the array, which for images takes as long as a step."""
+    context.ensure_initialized()
+    return EagerTensor(array, context.context().device_name, None)
 
 
 def dot_axes(node: Any) -> tuple[Sequence[int], Sequence[int]]:

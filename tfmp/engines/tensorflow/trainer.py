@@ -16,7 +16,8 @@ from keras import tree
 from tfmp.engines.base import LOSS, WORKING_COPIES, Group, Program, Stacks, State, Tensor, Trainer
 from tfmp.engines.facts import Inspection
 from tfmp.engines.summing import OVERLAPPING, Buckets, added, over_micro_batches, overlapped_sums, shapes_of
-from tfmp.engines.tensorflow.inspection import inspect_function
+from tfmp.engines.tensorflow.inspection import inspect_function, inspect_xla_program
+from tfmp.engines.tensorflow.internals import tensor_sharing
 from tfmp.engines.tensorflow.strategies import ONLY_NCCL, has_own_gpus, sum_in_xla
 from tfmp.engines.tensorflow.xla_options import compiling_with
 
@@ -133,7 +134,7 @@ class TensorFlowTrainer(Trainer):
         def on_host(arrays: Sequence[np.ndarray]) -> Tensor:
             stacked = np.stack(arrays) if len(arrays) > 1 else arrays[0][None]
             with tf.device("CPU:0"):
-                return tf.convert_to_tensor(stacked.view(np.float32) if stacked.dtype == np.int32 else stacked)
+                return tensor_sharing(stacked.view(np.float32) if stacked.dtype == np.int32 else stacked)
 
         def send_one(device: str, stacked: Tensor) -> list[Tensor]:
             with tf.device(device):
@@ -212,6 +213,10 @@ class TensorFlowTrainer(Trainer):
         return (self._step if self._strategy else self.whole_step).experimental_get_tracing_count()
 
     def inspect(self, staged: Any) -> Inspection:
+        if self._xla and not self._strategy:
+            result = self.step(staged)
+            with self._placed():
+                return inspect_xla_program(*self._entry(staged), result)
         with self._compiling(staged):
             return inspect_function(self._step, staged)
 

@@ -1,5 +1,6 @@
 """A user's batches, epoch after epoch from a place that a checkpoint keeps, and their arrangement into updates."""
 
+import copy
 import functools
 import itertools
 import random
@@ -97,7 +98,8 @@ class Split:
             self._seed_globally(epoch, 0)
             self._adapter.on_epoch_begin()
             try:
-                yield from self._adapter.get_numpy_iterator() if epoch == number else ()
+                for batch in self._adapter.get_numpy_iterator() if epoch == number else ():
+                    yield tree.map_structure(copy.copy, batch)  # it may fill the same arrays again
             finally:
                 self._seed_globally(epoch, 1)
                 self._adapter.on_epoch_end()
@@ -125,9 +127,16 @@ class Split:
                 raise InputError(f"{self} gives {place} as single values. Return {_KINDS}; a dataset needs `.batch`.")
         if len(sizes := {len(array) for array in tree.flatten(arrays)}) != 1 or 0 in sizes:
             raise InputError(f"{self} gives arrays of {sorted(sizes)} examples. Give all as many, and at least one.")
-        if converts:
-            arrays = tree.map_structure(lambda x: x.astype(_SENT_AS.get(x.dtype.name, x.dtype), copy=False), arrays)
+        arrays = tree.map_structure(self._sendable, arrays) if converts else arrays
         return tuple(arrays.get(name, ()) for name in ("x", "y", "sample_weight"))
+
+    def _sendable(self, array: np.ndarray) -> np.ndarray:
+        wide = array.astype(_SENT_AS.get(array.dtype.name, array.dtype), copy=False)
+        if wide.dtype != np.int64 or self._engine.runtime.backend != "jax":
+            return wide
+        if not np.array_equal(narrow := wide.astype(np.int32), array):
+            raise InputError(f"{self} gives integers past JAX's 32 bits. Make them smaller, or use TensorFlow.")
+        return narrow
 
 
 def unpacked(batch: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ DENSE_LAYERS = (keras.layers.Dense, keras.layers.EinsumDense)
 
 def summed_axes(layer: Any) -> int:
     """How many of the input's last axes meet the kernel's first. 0 for a layer that fp8 cannot take."""
-    if type(layer) not in DENSE_LAYERS or not layer.built or layer.compute_dtype != "bfloat16":
+    if type(layer) not in DENSE_LAYERS or not layer.built or layer.dtype_policy.name != PRECISIONS["fp8"].policy:
         return 0
     if layer.lora_enabled or layer.quantization_mode:
         return 0
@@ -40,7 +40,7 @@ def multiplying_in_fp8(
     def wrap(number: int, layer: Any, _: Call) -> Call:
         def call(inputs: Tensor, training: bool | None = None) -> Tensor:
             count, shape = summed_axes(layer), tuple(layer.kernel.shape)
-            x = ops.reshape(ops.cast(inputs, "bfloat16"), (-1, math.prod(shape[:count])))
+            x = ops.reshape(ops.cast(inputs, layer.compute_dtype), (-1, math.prod(shape[:count])))
             rows, outputs = x.shape[0], math.prod(shape[count:])
             # A bias with a value for each output goes to the kernel, which has its gradient on the way.
             is_fused = layer.bias is not None and math.prod(layer.bias.shape[count - len(shape) :]) == outputs

@@ -74,6 +74,7 @@ class KerasTask(Task):
         self.flops_an_example, self._no_metrics = 0.0, own.read("metrics")
         self.start_extras: dict[str, Any] = {}
         if engine.runtime.precision == "fp8":
+            self._require_xla()
             self.fp8_layers = self._choose_fp8_layers()
         if code.callbacks:
             if self._split.is_endless:
@@ -218,9 +219,11 @@ class KerasTask(Task):
             "metrics": metrics,
         }
 
-    def _choose_fp8_layers(self) -> list[str]:
+    def _require_xla(self) -> None:
         if not self._engine.runtime.trains_with_xla:
             raise InputError(f"fp8 needs XLA, which is off, as {self._xla_note}. Use --precision bf16.")
+
+    def _choose_fp8_layers(self) -> list[str]:
         if chosen := [name for name, layer in self.layers.items() if fp8.summed_axes(layer)]:
             return chosen
         raise InputError(

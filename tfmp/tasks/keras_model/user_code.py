@@ -1,23 +1,18 @@
 """A user's function, or their callbacks, in a form that another process can load."""
 
-import importlib.machinery
-import importlib.util
 import pickle
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import cloudpickle
-
-from tfmp.errors import InputError, TfmpError
+from tfmp.errors import InputError
+from tfmp.foreign_code import pickled, quoting, run_file
 
 _MODULE_NAME = "tfmp_own_model"
-_OURS = str(Path(__file__).parents[2])
 _EXAMPLES = {"model": "net.py:build", "data": "net.py:batches"}
 
 
@@ -60,10 +55,7 @@ class UserCode:
     @classmethod
     def of_objects(cls, name: str, value: Any, defined_by: Sequence[Any]) -> "UserCode":
         try:
-            with ExitStack() as stack:
-                for module in {getattr(each, "__module__", "") for each in defined_by}:
-                    stack.enter_context(_by_value_unless_importable(module))
-                return cls(name, None, cloudpickle.dumps(value), [str(Path(p).absolute()) for p in sys.path])
+            return cls(name, None, pickled(value, defined_by), [str(Path(p).absolute()) for p in sys.path])
         except Exception as error:  # an object may refuse with anything
             raise InputError(
                 f"`{name}` cannot be sent to another process: {type(error).__name__}: {error}. "
@@ -81,14 +73,9 @@ class UserCode:
                 return pickle.loads(self.pickled)
         modules = {} if modules is None else modules
         if self.file not in modules:
-            name = _MODULE_NAME + "_" * len(modules)
-            loader = importlib.machinery.SourceFileLoader(name, str(self.file))
-            spec = importlib.util.spec_from_loader(name, loader)
-            assert spec is not None
-            modules[self.file] = sys.modules[name] = importlib.util.module_from_spec(spec)
             sys.argv = [str(self.file)]
             with self.quoting("cannot be imported"):
-                loader.exec_module(modules[self.file])
+                modules[self.file] = run_file(self.file, _MODULE_NAME + "_" * len(modules))
         module = modules[self.file]
         if not callable(function := getattr(module, self.name, None)):
             own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
@@ -97,30 +84,5 @@ class UserCode:
             )
         return function
 
-    @contextmanager
-    def quoting(self, what: str, is_not_theirs: Callable[[Exception], bool] = lambda _: False) -> Iterator[None]:
-        """Turns a failure of the user's code into a message, with the last line of theirs that it passed through."""
-        try:
-            yield
-        except (Exception, SystemExit) as error:
-            if isinstance(error, Exception) and (isinstance(error, TfmpError | MemoryError) or is_not_theirs(error)):
-                raise
-            frames = traceback.extract_tb(error.__traceback__)
-            theirs = [f for f in frames if not (f.filename.startswith((_OURS, "<frozen")) or "-packages" in f.filename)]
-            place = f" at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""
-            raise InputError(f"{self} {what}{place}: {type(error).__name__}: {str(error).strip()[:1500]}") from error
-
-
-@contextmanager
-def _by_value_unless_importable(module_name: str) -> Iterator[None]:
-    """cloudpickle sends only the name of a module's function, which fails for a module that was loaded by its path."""
-    module = sys.modules.get(module_name)
-    name = module.__name__.partition(".")[0] if module else "__main__"
-    if name == "__main__" or importlib.machinery.PathFinder.find_spec(name):
-        yield
-        return
-    cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        cloudpickle.unregister_pickle_by_value(module)
+    def quoting(self, what: str, lets_through: Callable[[Any], bool] = lambda _: False) -> AbstractContextManager[None]:
+        return quoting(f"{self} {what}", lets_through)
