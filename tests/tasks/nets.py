@@ -70,15 +70,27 @@ def tokens(split):
     return generator.integers(1, 20, size=(28, 5), dtype=np.int32) * is_real, generator.integers(3, size=(28, 5))
 
 
-def bert(dropout=0.1):
+class SummingAdamW(keras.optimizers.AdamW):
+    """On TensorFlow, `fit` would square each occurrence of a token in the batch apart, and not their sum."""
+
+    def update_step(self, gradient, variable, learning_rate):
+        super().update_step(ops.add(gradient, ops.zeros_like(variable)), variable, learning_rate)
+
+
+def bert(dropout=0.1, optimizer=None):
     import keras_hub
 
     sizes = {"num_layers": 1, "num_heads": 2, "hidden_dim": 8, "intermediate_dim": 16, "max_sequence_length": 5}
     backbone = keras_hub.models.BertBackbone(vocabulary_size=20, dropout=dropout, **sizes)
     model = keras_hub.models.BertTextClassifier(backbone, num_classes=3, preprocessor=None, dropout=dropout)
-    # With a larger epsilon, as Adam would blow up the rounding in the key's bias, whose gradient is zero.
-    model.compile(keras.optimizers.AdamW(0.01, epsilon=1e-3), keras.losses.SparseCategoricalCrossentropy(**LOGITS))
+    optimizer = optimizer or keras.optimizers.SGD(0.02, momentum=0.9)
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(**LOGITS))
     return model
+
+
+def bert_with_adamw():
+    """With a larger epsilon, as Adam would blow up the rounding in the key's bias, whose gradient is zero."""
+    return bert(optimizer=SummingAdamW(0.01, epsilon=1e-3))
 
 
 def plain_bert():

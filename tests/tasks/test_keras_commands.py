@@ -47,7 +47,7 @@ def test_the_manual_s_example_is_logged_against_fp32_and_evaluated(cli, tmp_path
     assert last["speedup_vs_fp32"] == pytest.approx(last["examples_per_s"] / baseline["examples_per_s"])
     assert "tokens_per_s" not in last and "examples/s" in log
     assert [event["step"] for event in events(tmp_path, "eval")] == [8]
-    assert keras.saving.load_model(tmp_path / "model.keras").dtype_policy.name == "mixed_bfloat16"
+    assert keras.saving.load_model(tmp_path / "model.keras").get_layer("stem").compute_dtype == "bfloat16"
 
 
 @pytest.mark.slow

@@ -68,6 +68,7 @@ def stop_by_signal(monkeypatch, at):
         (nets.conv, nets.images),
         pytest.param(nets.recurrent, nets.tokens, **SLOW),
         pytest.param(nets.bert, nets.sentences, **SLOW),
+        pytest.param(nets.bert_with_adamw, nets.sentences, **SLOW),
     ],
 )
 def test_it_ends_with_the_weights_of_fit_and_resumes_exactly(train, backend, monkeypatch, build, data):
@@ -112,12 +113,12 @@ def test_with_batch_norm_and_dropout_two_replicas_match_accumulation(train):
     assert_close(weights_of(train("two", nets.conv, nets.image_batches, "num_gpus=2", "xla=true")), weights_of(summed))
 
 
-def noisy_dataset(shuffles):
+def noisy_dataset(shuffled):
     def batches(split):
         import tensorflow as tf
 
-        data = tf.data.Dataset.from_tensor_slices(nets.points(split))
-        return (data.shuffle(20) if shuffles else data).map(lambda x, y: (x + tf.random.uniform([3]), y)).batch(5)
+        data = shuffled(tf.data.Dataset.from_tensor_slices(nets.points(split)))
+        return data.map(lambda x, y: (x + tf.random.uniform([3]), y)).batch(5)
 
     return batches
 
@@ -136,8 +137,13 @@ class NoisyPoints(keras.utils.PyDataset):
 
 @pytest.mark.parametrize(
     "data",
-    [nets.points, noisy_dataset(True), noisy_dataset(False), NoisyPoints],
-    ids=["arrays", "shuffled tf.data", "tf.data", "PyDataset"],
+    [
+        pytest.param(nets.points, id="arrays"),
+        pytest.param(NoisyPoints, id="PyDataset"),
+        pytest.param(noisy_dataset(lambda data: data), id="tf.data", marks=pytest.mark.slow("jax")),
+        pytest.param(noisy_dataset(lambda data: data.shuffle(20).shuffle(4)), id="shuffled twice"),
+        pytest.param(noisy_dataset(lambda data: data.shuffle(20).cache().shuffle(4)), id="cached", **SLOW),
+    ],
 )
 def test_random_data_differs_in_each_epoch_and_resumes_at_its_place(train, data, capsys):
     settings = ("train.batch_size=5", "train.max_epochs=3", "train.save_every=4")
@@ -147,7 +153,8 @@ def test_random_data_differs_in_each_epoch_and_resumes_at_its_place(train, data,
     assert len(first_batches) == 2
     train("resumed", nets.linear, data, *settings, "train.max_steps=10")
     assert state_of(train("resumed", nets.linear, data, *settings)) == state_of(whole)
-    assert "not exactly" not in capsys.readouterr().err
+    log = capsys.readouterr().err
+    assert "not exactly" not in log and "changed: train.max_steps 10 -> 100000)" in log
 
 
 def test_changed_data_or_another_model_is_noticed_on_a_resume(train, capsys):

@@ -32,8 +32,8 @@ def upgraded_manifest(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_config(stored: Config) -> Config:
-    """A stored config states every key that its release had, and 0.1.0 had no `early_stop`."""
-    if "early_stop" in stored.decoding.model_fields_set:
+    """A translation run's stored config states every key that its release had, and 0.1.0 had no `early_stop`."""
+    if "early_stop" in (stated := stored.decoding.model_fields_set) or not stated:
         return stored
     return with_defaults(stored, _DEFAULTS_OF_0_1 | _DEFAULTS_OF_TRAINED_RUNS)
 

@@ -63,12 +63,20 @@ def reread_xla_flags() -> None:
     library["_ZN3xla28ParseDebugOptionFlagsFromEnvEb"](ctypes.c_bool(True))
 
 
-def repeats_its_random_numbers(dataset: Any) -> bool:
-    """Under a global seed, the random ops of a `map` start over in each epoch. A shuffle gives them other examples."""
-    stages, ops = [dataset], list[str]()
+def stages_of(dataset: Any) -> list[Any]:
+    stages = [dataset]
     for stage in stages:
         stages += stage._inputs()
-        graphs = (each.function.graph.as_graph_def() for each in stage._functions())
-        ops += (n.op for g in graphs for nodes in (g.node, *(f.node_def for f in g.library.function)) for n in nodes)
-    draws = any(op.startswith(("Random", "TruncatedNormal", "Multinomial", "SampleDistorted")) for op in ops)
-    return draws and not any("Shuffle" in type(stage).__name__ for stage in stages)
+    return stages
+
+
+def has_stage(dataset: Any, kind: str) -> bool:
+    return any(kind in type(stage).__name__ for stage in stages_of(dataset))
+
+
+def repeats_its_random_numbers(dataset: Any) -> bool:
+    """Under a global seed, the random ops of a `map` start over in each epoch. A shuffle gives them other examples."""
+    graphs = (each.function.graph.as_graph_def() for stage in stages_of(dataset) for each in stage._functions())
+    ops = (n.op for g in graphs for nodes in (g.node, *(f.node_def for f in g.library.function)) for n in nodes)
+    drawing = ("Random", "TruncatedNormal", "Multinomial", "SampleDistorted")
+    return not has_stage(dataset, "Shuffle") and any(op.startswith(drawing) for op in ops)

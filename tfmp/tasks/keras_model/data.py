@@ -2,12 +2,16 @@
 
 import copy
 import functools
+import inspect
 import itertools
 import random
 import sys
 import zlib
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -66,7 +70,7 @@ class Split:
 
     def _call(self, seed: int) -> Any:
         keras.utils.set_random_seed(seed % 2**31)
-        with self._code.quoting(f"failed for {self._name!r}"), self._engine.on_host():
+        with self._code.quoting(f"failed for {self._name!r}"), self._engine.on_host(), _interleaving_in_turn():
             return self._function(self._name)
 
     def epoch(self, number: int) -> Generator[Any, None, None]:
@@ -82,13 +86,17 @@ class Split:
             yield tree.map_structure(functools.partial(_rows, span if order is None else order[span]), self.given)
 
     def _tf_data_epoch(self, number: int) -> Iterator[Any]:
-        from tfmp.engines.tensorflow.internals import repeats_its_random_numbers
+        from tfmp.engines.tensorflow.internals import has_stage, repeats_its_random_numbers
 
         if number and repeats_its_random_numbers(self.given):
             self.given = self._call(int(seeded(self._config.seed, _ORDER, number).randint(2**31)))
-        for _ in range(self._next_epoch, number):  # `shuffle` draws its next order as an iterator is made
-            iter(self.given)
-        self._next_epoch, dataset = number + 1, self.given
+        options = sys.modules["tensorflow"].data.Options()
+        options.deterministic = True
+        dataset = self.given.with_options(options)
+        # A shuffle draws its next order when it is first read, and a cache keeps the order of the first epoch.
+        for epoch in range(self._next_epoch, number) if has_stage(dataset, "Shuffle") else ():
+            deque(itertools.islice(dataset, None if epoch == 0 and has_stage(dataset, "Cache") else 1), maxlen=0)
+        self._next_epoch = number + 1
         if getattr(self._model, "preprocessor", None) is not None:  # as keras-hub's `fit` does
             dataset = dataset.map(self._model.preprocess_samples, num_parallel_calls=-1)
         return dataset.prefetch(-1).as_numpy_iterator()
@@ -161,15 +169,29 @@ def _is_tf_data(data: Any) -> bool:
     return "tensorflow" in sys.modules and isinstance(data, sys.modules["tensorflow"].data.Dataset)
 
 
+def _interleaving_in_turn() -> AbstractContextManager[Any]:
+    """With `shuffle_files`, TFDS lets the fastest file go first, whatever the options say. No run could repeat that."""
+    if "tensorflow" not in sys.modules:
+        return nullcontext()
+    dataset = sys.modules["tensorflow"].data.Dataset
+    interleave = dataset.interleave
+
+    def in_turn(*arguments: Any, **options: Any) -> Any:
+        given = inspect.signature(interleave).bind(*arguments, **options).arguments
+        return interleave(**given | {"deterministic": True})
+
+    return mock.patch.object(dataset, "interleave", in_turn)
+
+
 class Loader:
     """It finds its place by reading the current epoch up to there, so it works with any dataset."""
 
     def __init__(self, split: Split, cursor: Cursor, max_epochs: int | None) -> None:
         self._split, self._max_epochs, self._examples = split, max_epochs, cursor.rows_taken
         self._stream = self._numbered(cursor.epoch)
-        self._next: tuple[int, int, Any] | None = next(self._stream)
-        self.example = self._next[2]
-        with waiting_for(f"the data to be read up to batch {cursor.row:,} of its epoch"):
+        with waiting_for(f"the data to be read up to batch {cursor.row + 1:,} of epoch {cursor.epoch + 1:,}"):
+            self._next: tuple[int, int, Any] | None = next(self._stream)
+            self.example = self._next[2]
             while self._next and self._next[:2] < (cursor.epoch, cursor.row):
                 self._next = next(self._stream, None)
         if self._next is None or self._next[:2] != (cursor.epoch, cursor.row):
@@ -180,7 +202,7 @@ class Loader:
         if cursor.digest not in (None, digest_of_batch(self._next[2])):
             log.warning(
                 f"{split} gives another batch at this place than before, so the run goes on from there, but not "
-                "exactly as it would have. The data has changed, or it draws random numbers that no seed decides."
+                "exactly as it would have. The data has changed, or threads race for its random numbers."
             )
 
     def _numbered(self, first: int) -> Iterator[tuple[int, int, Any]]:

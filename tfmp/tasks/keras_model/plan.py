@@ -41,7 +41,9 @@ class KerasCode:
 
 class KerasPlan(Plan):
     def write_setup(self) -> None:
-        self.run.write_config(self.config, without=[key for key in _keys(self.config) if _replacement(key)])
+        unused = [key for key in _keys(self.config) if _replacement(key)]
+        each_epoch = "eval_every" not in self.config.train.model_fields_set
+        self.run.write_config(self.config, without=[*unused, *["train.eval_every"] * each_epoch])
 
 
 def _keys(config: Config, stated_only: bool = False) -> list[str]:
