@@ -46,7 +46,7 @@ def lowered(backend, precision, capability, *settings):
 
     shape = BatchShape(2, 1, 16, config.data.max_length)
     step = TrainingStep(engine, Seq2SeqTask(config, engine.runtime, Vocabulary(1024, 1024, 1), None, shape, kernels))
-    staged = step.stage(step.task.empty_batch()).on_device
+    staged = step.stage(step.task.example_batch()).on_device
     if backend == "jax":
         traced = step.trainer.step_function(staged).trace(step.trainer._state, *staged)
         return traced.lower(lowering_platforms=("cuda",)).as_text()

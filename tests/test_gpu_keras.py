@@ -26,9 +26,9 @@ def trained(cli, folder, *flags):
 @pytest.mark.parametrize(
     ("model", "data", "precision", "loss", "grad_norm"),
     [
-        ("nearly_still", "vectors", "fp8", 0.1, 0.2),  # as fp8 has made one update fewer at every step
-        ("conv", "images", "fp16", 0.02, 0.05),
-        ("recurrent", "tokens", "bf16", 0.02, 0.1),
+        ("nearly_still", "vectors", "fp8", 0.03, 0.2),  # as fp8 has made one update fewer at every step
+        ("plain_conv", "images", "fp16", 5e-3, 0.02),  # TensorFlow's dropout draws other numbers in 16 bits
+        ("recurrent", "tokens", "bf16", 2e-3, 0.05),
     ],
 )
 def test_it_is_checked_and_follows_fp32(cli, tmp_path, model, data, precision, loss, grad_norm):
@@ -40,7 +40,7 @@ def test_it_is_checked_and_follows_fp32(cli, tmp_path, model, data, precision, l
     checks = {check["name"]: check for check in events(tmp_path / "ours", "start")[0]["checks"]}
     assert checks["step placement"]["status"] == "pass"
     assert (
-        ("fp8:       5 dense layers" in log) == ("float8" in checks["matmul dtypes"]["detail"]) == (precision == "fp8")
+        ("fp8:       5 dense layers" in log) == ("% fp8" in checks["matmul dtypes"]["detail"]) == (precision == "fp8")
     )
     assert_agree(ours, exact.result()[1], loss, grad_norm)
 

@@ -17,12 +17,12 @@ pytestmark = pytest.mark.engine
 
 def test_the_step_is_prepared_while_the_others_work_and_takes_autotune_s_choice(cli, tmp_path, monkeypatch):
     prepared, is_prepared = [], threading.Event()
-    start, empty_batch = side_by_side.SideBySide.__init__, Seq2SeqTask.empty_batch
+    start, example_batch = side_by_side.SideBySide.__init__, Seq2SeqTask.example_batch
 
     def note_prepared(self):
         prepared.append(self.shape.batch_tokens)
         is_prepared.set()
-        return empty_batch(self)
+        return example_batch(self)
 
     def measure(_, work, *__, **___):
         assert is_prepared.wait(120)
@@ -31,7 +31,7 @@ def test_the_step_is_prepared_while_the_others_work_and_takes_autotune_s_choice(
     roomy = gpu_query_of("H100", (9, 0), memory=79 * GIB)
     monkeypatch.setattr(side_by_side.SideBySide, "__init__", lambda self, *_: start(self, GPU, roomy))
     monkeypatch.setattr(side_by_side, "run_in_child", measure)
-    monkeypatch.setattr(Seq2SeqTask, "empty_batch", note_prepared)
+    monkeypatch.setattr(Seq2SeqTask, "example_batch", note_prepared)
     monkeypatch.setenv("TFMP_CACHE_DIR", str(tmp_path / "cache"))
     settings = ("train.batch_tokens=auto", "train.effective_batch_tokens=512")
     cli.ok("train", *tiny_arguments(tmp_path / "run", *settings), "--mixed_precision")

@@ -37,9 +37,9 @@ def state_of(result):
     return {(group, name): array.tolist() for group in ("weights", "optimizer") for name, array in state[group].items()}
 
 
-def assert_close(ours, theirs):
+def assert_close(ours, theirs, tolerance=2e-5):
     for mine, wanted in zip(ours, theirs, strict=True):
-        np.testing.assert_allclose(mine, wanted, atol=2e-5)
+        np.testing.assert_allclose(mine, wanted, atol=tolerance)
 
 
 def fitted(build, data, **options):
@@ -278,6 +278,18 @@ def test_the_check_of_the_step_counts_its_flops_and_leaves_no_trace(train, monke
     ((report, flops),) = reports
     assert flops == 2 * 2 * 3  # forward, and the kernel's gradient
     assert (report.checks[0].name, report.checks[0].status) == ("step placement", "pass")
+
+
+@pytest.mark.slow
+def test_on_tensorflow_a_layer_that_runs_in_cudnn_is_kept_out_of_bf16(train, backend, capsys):
+    def build():
+        model = nets.recurrent()
+        model.layers[1].forward_layer.supports_jit = False  # as Keras marks it on a GPU
+        return model
+
+    result = train("run", build, nets.tokens, "precision=bf16", "train.max_steps=2")
+    assert ("Float32:   forward_lstm, as" in capsys.readouterr().err) == (backend == "tensorflow")
+    assert_close(weights_of(result), weights_of(train("exact", nets.recurrent, nets.tokens, "train.max_steps=2")), 0.01)
 
 
 def test_a_starved_device_is_reported(train, capsys):

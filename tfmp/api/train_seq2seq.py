@@ -95,11 +95,9 @@ class Seq2SeqStartup(Startup[Seq2SeqPlan]):
         with share.compiling():
             runtime = replace(share.limit(self._runtime), shares_gpu=True)
             step, task = self._load(plan, replace(likeliest, runtime=runtime))
-            with (
-                waiting_for("the training step to compile"),
-                step.engine.explaining_memory_errors(likeliest.memory_remedy),
-            ):
-                step.trainer.prepare(step.stage(task.empty_batch()).on_device)
+            if self._processes.is_busy():
+                with step.engine.explaining_memory_errors(likeliest.memory_remedy):
+                    step.prepare()
         return step, task
 
     def _load(self, plan: Seq2SeqPlan, workload: Workload) -> "tuple[TrainingStep, Seq2SeqTask]":

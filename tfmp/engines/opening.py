@@ -92,9 +92,13 @@ def as_guest() -> Iterator[None]:
 def load_keras(backend: str) -> None:
     """Quietly, and touching no device, before a user's code imports it. `choose_backend` comes first."""
     if loaded_backend() is None:
-        with nullcontext() if os.environ.get("TFMP_FRAMEWORK_LOGS") else _native_output_hidden():
-            for name in (backend, "keras"):
-                import_framework(name, backend)
+        load_quietly(backend, backend, "keras")
+
+
+def load_quietly(backend: str, *names: str) -> None:
+    with nullcontext() if os.environ.get("TFMP_FRAMEWORK_LOGS") else _native_output_hidden():
+        for name in names:
+            import_framework(name, backend)
 
 
 def load_framework(backend: str) -> None:

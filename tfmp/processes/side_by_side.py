@@ -75,6 +75,9 @@ class SideBySide:
                     pass  # of its budget, so the prediction was low; it may yet fit the GPU
             return self._run_within(None, function, arguments)
 
+    def is_busy(self) -> bool:
+        return bool(self._budgets)
+
     def memory_limit(self, of_allocator: int | None) -> int | None:
         """What a step can use with the GPU to itself. An allocator that had the GPU knows best."""
         return of_allocator or self.largest_pool

@@ -62,6 +62,7 @@ class TrialSum:
         values, first = _values(runtime.all_replicas), runtime.replicas * (runtime.peers.index if runtime.peers else 0)
         own = values[first : first + runtime.replicas, None]
         self._staged = self._trainer.stage([own.astype(np.float32)], values.sum(axis=0).astype(np.float32))
+        self._trainer.prepare(self._staged)  # here, so that another thread can verify while this one traces
 
     @classmethod
     def of(cls, step: TrainingStep) -> "TrialSum | None":

@@ -18,6 +18,7 @@ from tfmp.kernels.bridges import bridge
 from tfmp.kernels.fp8 import AmaxHistory
 from tfmp.kernels.fp8.history import initial_history, next_history
 from tfmp.kernels.interface import Kernels
+from tfmp.logs import waiting_for
 from tfmp.training.precision import choose_scaler, with_values_of, working_copies
 from tfmp.training.task import NORMALIZER, Batch, Task
 
@@ -121,6 +122,11 @@ class TrainingStep:
 
     def stage(self, batch: Batch) -> StagedBatch:
         return StagedBatch(batch, shapes_of(batch.stacks), self.trainer.stage(batch.stacks, batch.scalars))
+
+    def prepare(self) -> None:
+        """Does as much of the compiling as the engine can without running a step."""
+        with waiting_for("the training step to compile"):
+            self.trainer.prepare(self.stage(self.task.example_batch()).on_device)
 
     def staged_batches(self, cursor: Cursor, steps: range) -> Iterator[StagedBatch]:
         batches = self.task.batches(cursor, steps)

@@ -86,6 +86,10 @@ class Task(ABC):
     def batches(self, cursor: Cursor, steps: range) -> Iterator[Batch]: ...
 
     @abstractmethod
+    def example_batch(self) -> Batch:
+        """In the shapes of a whole update."""
+
+    @abstractmethod
     def loss(
         self, state: State, micro_batch: Any, scalars: Tensor, scale: Tensor, kernels: Kernels
     ) -> tuple[Tensor, Group]:

@@ -83,7 +83,11 @@ def _verify_sums(step: TrainingStep, workers: ProcessGroup) -> float | None:
     if (trial := TrialSum.of(step)) is None:
         return None
     workers.wait_for_all()
-    seconds = trial.verify()
+    with ThreadPoolExecutor(1, "tfmp-trial-sum") as pool:
+        verifying = pool.submit(trial.verify)
+        if workers.size == 1:  # or ports would stay open for longer
+            step.prepare()
+    seconds = verifying.result()
     if workers.size > 1 or step.engine.runtime.device == "gpu":
         workers.close_ports()
     log.info(f"Trial sum: {trial.size / 1e6:,.1f} MB of known values came out right, in {seconds * 1000:,.1f} ms")

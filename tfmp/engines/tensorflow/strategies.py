@@ -20,9 +20,7 @@ _GROUP_KEYS = 1_000_000  # and up, clear of the strategies' own
 @functools.cache
 def mirrored(devices: tuple[str, ...]) -> Any:
     """One for the process: a second strategy would reuse the first one's collective keys."""
-    # Logical devices share their memory, so a ring of them would only copy more.
-    summing = None if has_own_gpus(devices) else tf.distribute.ReductionToOneDevice()
-    return tf.distribute.MirroredStrategy(list(devices), summing)
+    return tf.distribute.MirroredStrategy(list(devices))
 
 
 def multi_worker(peers: Peers, gpus: int) -> Any:
@@ -43,6 +41,12 @@ def multi_worker(peers: Peers, gpus: int) -> Any:
 def has_own_gpus(devices: Sequence[str]) -> bool:
     """Only then can XLA sum: it has no all-reduce on a CPU, and takes logical GPUs that share a GPU for one."""
     return "GPU" in devices[0] and len(devices) <= len(tf.config.get_visible_devices("GPU"))
+
+
+def sum_between_programs(tensor: Tensor) -> Tensor:
+    """In a replica's context. Outside XLA, TensorFlow has no all-reduce in bf16 on a GPU."""
+    summed = tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
+    return tf.cast(tf.distribute.get_replica_context().all_reduce("sum", summed), tensor.dtype)
 
 
 def sum_in_xla(strategy: Any, tensor: Tensor) -> Tensor:

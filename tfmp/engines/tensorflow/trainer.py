@@ -18,7 +18,7 @@ from tfmp.engines.facts import Inspection
 from tfmp.engines.summing import OVERLAPPING, Buckets, added, over_micro_batches, overlapped_sums, shapes_of
 from tfmp.engines.tensorflow.inspection import inspect_function, inspect_xla_program
 from tfmp.engines.tensorflow.internals import tensor_sharing
-from tfmp.engines.tensorflow.strategies import ONLY_NCCL, has_own_gpus, sum_in_xla
+from tfmp.engines.tensorflow.strategies import ONLY_NCCL, has_own_gpus, sum_between_programs, sum_in_xla
 from tfmp.engines.tensorflow.xla_options import compiling_with
 
 _FETCH_SECONDS = 0.001  # fetching the metrics of a step that has ended takes less
@@ -118,8 +118,7 @@ class TensorFlowTrainer(Trainer):
             variables = self._variables[replica]
             result = first(variables, stacks[replica], scalars[replica])
             for update in rest:
-                all_reduce = tf.distribute.get_replica_context().all_reduce
-                sums = [all_reduce("sum", bucket) for bucket in result]  # singly, or all would be copied into one
+                sums = list(map(sum_between_programs, result))  # singly, or all would be copied into one
                 result = update(variables, sums, scalars[replica])
             return result
 
@@ -231,8 +230,13 @@ class TensorFlowTrainer(Trainer):
 
 
 def _variables_on(state: State, device: str) -> State:
-    with tf.device(device):
-        return tf.nest.map_structure(lambda value: tf.Variable(value, trainable=False), state)
+    def variable(value: np.ndarray) -> tf.Variable:
+        with tf.device("CPU:0"):  # a GPU's variable is a copy anyway
+            initial = tensor_sharing(np.asarray(value)) if "GPU" in device else value
+        with tf.device(device):
+            return tf.Variable(initial, trainable=False)
+
+    return tf.nest.map_structure(variable, state)
 
 
 def _read(variables: State) -> State:

@@ -120,6 +120,14 @@ class KerasModel:
             if getattr(loss, "reduction", "mean") not in _MEANS:
                 yield f"its loss {loss.name} is no mean, and an update averages its batches. Change `reduction`, {one}"
 
+    def widen_cudnn_layers(self) -> list[str]:
+        """TensorFlow's cuDNN LSTM gave no gradient in bf16 on Hopper, and no error. Returns the layers' names."""
+        recurrent = (layer for layer in all_layers(self.model) if isinstance(layer, keras.layers.RNN))
+        chosen = [x for x in recurrent if not x.supports_jit and x.compute_dtype == "bfloat16"]
+        for layer in chosen if self._engine.runtime.backend == "tensorflow" else ():
+            layer.dtype_policy = layer.cell.dtype_policy = "float32"
+        return [layer.name for layer in chosen if layer.compute_dtype == "float32"]
+
     def read(self, group: str) -> Arrays:
         """TensorFlow would keep an int32 on the host, and JAX narrows an int64 again."""
         arrays = {name: np.array(ops.convert_to_numpy(variable)) for name, variable in self.variables[group].items()}

@@ -2,7 +2,8 @@
 
 import importlib.util
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -15,12 +16,12 @@ from tfmp.checkpoints.store import Arrays
 from tfmp.config import Config
 from tfmp.data.stream import BatchShape, Cursor
 from tfmp.engines import keras_internals
-from tfmp.engines.base import Engine, Group, State, Tensor, Trainer
+from tfmp.engines.base import CompilerOptions, Engine, Group, Shape, State, Tensor, Trainer
 from tfmp.engines.facts import ValueRanges
 from tfmp.engines.layers import in_named_scopes, layers_of
+from tfmp.engines.opening import load_quietly
 from tfmp.engines.value_ranges import measure_ranges
 from tfmp.errors import InputError
-from tfmp.frameworks import import_framework
 from tfmp.kernels.interface import Kernels
 from tfmp.tasks.keras_model import fp8
 from tfmp.tasks.keras_model.callbacks import Callbacks
@@ -62,6 +63,7 @@ class KerasTask(Task):
         ):
             weights[name].trainable = False
         own.refuse_what_would_be_wrong(self._parts)
+        self._widened = own.widen_cudnn_layers()
         own.build_optimizer()
         self._xla_note = _follow_jit_compile(engine, config, own.model)
         self.layers = layers_of(own.model)
@@ -209,6 +211,10 @@ class KerasTask(Task):
             new[group][name] = tally if self._is_replaced(before) else before + tally
         return new | {"scalars": {"learning_rate": rate}}
 
+    def compiler_options(self, shapes: Sequence[Shape], kernels: Kernels) -> CompilerOptions:
+        """XLA's own matmul kernels are slow to compile, and gain only on tensor cores."""
+        return {"xla_gpu_enable_triton_gemm": False} if self._engine.runtime.precision == "fp32" else {}
+
     def logged(self, trainer: Trainer, step: int) -> dict[str, Any]:
         self.model.write("metrics", trainer.group("metrics"))
         if not self.hooks:  # callbacks need them over the whole epoch
@@ -241,6 +247,8 @@ class KerasTask(Task):
         yield f"Model:     {self._describe_model()}, from {self._code.model}"
         if self._xla_note:
             yield f"XLA:       off, as {self._xla_note}"
+        if self._widened:
+            yield f"Float32:   {', '.join(self._widened)}, as TensorFlow's cuDNN layers can lose their gradient in bf16"
         if self.fp8_layers:
             dense = [name for name, layer in self.layers.items() if isinstance(layer, fp8.DENSE_LAYERS)]
             left = ", ".join(name for name in dense if name not in self.fp8_layers)
@@ -331,7 +339,8 @@ def _keep_tensorflow_off_the_gpus(engine: Engine) -> None:
     """On JAX it only reads the data, and would take their memory."""
     if engine.runtime.backend == "jax" and engine.runtime.device == "gpu" and importlib.util.find_spec("tensorflow"):
         with suppress(RuntimeError):  # it has started already
-            import_framework("tensorflow", "tensorflow").config.set_visible_devices([], "GPU")
+            load_quietly("tensorflow", "tensorflow")
+            sys.modules["tensorflow"].config.set_visible_devices([], "GPU")
 
 
 def _tally(key: Key) -> str:

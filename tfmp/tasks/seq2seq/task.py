@@ -79,7 +79,7 @@ class Seq2SeqTask(Task):
             padding=1 - (source + target) / (2 * self.shape.total_tokens),
         )
 
-    def empty_batch(self) -> Batch:
+    def example_batch(self) -> Batch:
         """To compile the step with."""
         shape = self.shape
         rows = empty_rows(self._runtime.replicas * shape.micro_batches * shape.rows, shape.width)
