@@ -10,7 +10,7 @@ import pytest
 
 from tests.data.corpus_files import as_tsv, save
 from tests.support import FIXTURES, events, tiny_arguments
-from tfmp.data import gpu_query, token_cache
+from tfmp.data import statistics, token_cache
 from tfmp.data.demo import demo_pairs
 
 pytestmark = pytest.mark.framework
@@ -37,7 +37,7 @@ def test_train_gives_prepare_s_warnings_at_every_start_without_working_them_out_
         assert any(phrase in warning for warning in first), phrase
     assert [event["pairs"] for event in events(tmp_path / "run", "eval")] == [4]
     monkeypatch.setattr(token_cache, "read_bare_pairs", lambda *_: pytest.fail("read again"))
-    monkeypatch.setattr(gpu_query, "find_misalignment", lambda *_: pytest.fail("measured again"))
+    monkeypatch.setattr(statistics, "find_misalignment", lambda *_: pytest.fail("measured again"))
     assert warnings_of(cli.ok("train", *arguments)) == warnings_of(cli.ok("prepare", *arguments)) == first
 
 

@@ -26,7 +26,7 @@ def choose(gpu_query, mixed=False, **flags):
 
 
 @pytest.mark.parametrize(
-    ("survey", "mixed", "flags", "expected"),
+    ("gpu_query", "mixed", "flags", "expected"),
     [
         (H100, False, {}, ("gpu", "fp32", False, True)),
         (H100, False, {"tf32": True}, ("gpu", "tf32", True, True)),
@@ -50,7 +50,7 @@ def test_on_a_cpu_xla_is_for_training_alone_unless_set(xla, expected):
 
 
 @pytest.mark.parametrize(
-    ("survey", "flags", "code", "reason"),
+    ("gpu_query", "flags", "code", "reason"),
     [
         (NONE, {"precision": "tf32"}, 3, "--device cpu"),
         (NONE, {"num_gpus": 2}, 3, "--device cpu"),

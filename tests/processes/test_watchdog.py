@@ -10,7 +10,7 @@ from tests.support import ROOT
 from tfmp.engines import Runtime
 from tfmp.errors import HardwareError
 from tfmp.processes.child import run_job
-from tfmp.training import hangs
+from tfmp.training import faults
 
 pytestmark = pytest.mark.waits
 WAITING = """
@@ -42,8 +42,8 @@ def test_time_for_which_the_job_is_suspended_does_not_count():
 
 def test_a_queue_of_slow_steps_gets_their_usual_time_on_top(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(hangs.time, "monotonic", lambda: now[0])
-    guard = hangs.HangGuard(600, Runtime("jax"), None, None)
+    monkeypatch.setattr(faults.time, "monotonic", lambda: now[0])
+    guard = faults.HangGuard(600, Runtime("jax"), None, None)
 
     def allowed(queued):
         for _ in range(queued):
