@@ -31,7 +31,7 @@ def test_check_with_no_gpu_fails(cli, monkeypatch):
     assert "--device cpu" in by_name(report)["gpu"]["remedy"]
 
 
-@pytest.mark.slow("jax")
+@pytest.mark.slow
 def test_check_names_the_key_for_a_hidden_size_of_100(cli):
     arguments = ("--config", TINY, "--set", "model.hidden_size=100", "--set", "data.train=null", "--mixed_precision")
     outcome = cli.ok("check", *arguments, "--json")
@@ -44,7 +44,7 @@ def test_check_names_the_key_for_a_hidden_size_of_100(cli):
     assert "generated sentences" in outcome.err
 
 
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 def test_benchmark_scales_over_logical_devices(cli):
     arguments = ("--config", TINY, "--precisions", "fp32", "--scaling", "--num_gpus", 2, "--steps", 2, "--json")
     printed = json.loads(cli.ok("benchmark", *arguments).out)
@@ -110,6 +110,7 @@ def test_the_callback_logs_in_fit(capsys):
     assert capsys.readouterr().err.count("items/s") == 4
 
 
+@pytest.mark.slow("jax")
 @pytest.mark.parametrize("is_restart", [False, True])
 def test_a_failed_gpu_check_stops_train_before_it_writes(cli, backend, trained_run, tmp_path, monkeypatch, is_restart):
     def files():

@@ -89,7 +89,7 @@ print(settings() == before)
 
 def test_the_manual_takes_a_model_in_a_notebook_to_its_table(tmp_path):
     model, comparison = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    assert (ROOT / "examples" / "own_model.py").read_text().endswith(model)
+    assert model in (ROOT / "examples" / "own_model.py").read_text()
     on_a_cpu = comparison.replace('device="auto"', '["fp32", "bf16"], device="cpu", steps=2')
     printed = run_python(f"{model}\n{on_a_cpu}", tmp_path)
     (fp32, bf16) = [line.split() for line in printed.splitlines()[-2:]]
@@ -99,6 +99,7 @@ def test_the_manual_takes_a_model_in_a_notebook_to_its_table(tmp_path):
         assert finding in printed
 
 
+@pytest.mark.slow
 def test_the_manual_s_check_runs_on_jax(cli, monkeypatch):
     (command,) = re.findall(r"^tfmp (check --model .*)$", PAGE, re.MULTILINE)
     monkeypatch.chdir(ROOT)

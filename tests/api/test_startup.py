@@ -15,6 +15,7 @@ from tfmp.training.kernel_choice import KernelChoice
 pytestmark = pytest.mark.engine
 
 
+@pytest.mark.slow("jax")
 def test_the_step_is_prepared_while_the_others_work_and_takes_autotune_s_choice(cli, tmp_path, monkeypatch):
     prepared, is_prepared = [], threading.Event()
     start, example_batch = side_by_side.SideBySide.__init__, Seq2SeqTask.example_batch

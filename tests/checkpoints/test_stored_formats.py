@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import tfmp
-from tests.support import FIXTURES, events
+from tests.support import FIXTURES, ROOT, events
 from tfmp.checkpoints.run_directory import RunDirectory
 
 pytestmark = pytest.mark.engine
@@ -48,3 +48,12 @@ def test_format_1_finds_better_scores_once_its_search_is_told_to_go_on():
         [found[0].score for found in translator.search(EXPECTED["sources"], early_stop=stop)] for stop in (None, False)
     )
     assert new != old and all(later >= earlier - 1e-5 for earlier, later in zip(old, new, strict=True))
+
+
+def test_format_2_resumes_a_keras_model_at_its_place_and_keeps_its_best(cli, tmp_path):
+    run, nets = shutil.copytree(FIXTURES / "format_2" / "keras", tmp_path / "run"), ROOT / "tests" / "tasks" / "nets.py"
+    own = ("--model", f"{nets}:linear", "--data", f"{nets}:points", "--with_eval")
+    log = cli.ok("train", "--config", run / "config.yml", *own, "--set", "train.max_steps=12").err
+    losses = [event["loss"] for event in events(run, "train")[-5:]]
+    assert losses == pytest.approx([0.1365, 0.1434, 0.0347, 0.1494, 0.0675], abs=1e-4)
+    assert "not exactly" not in log and "model.keras (step 5, the best" in log

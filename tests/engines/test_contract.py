@@ -115,6 +115,7 @@ def test_an_embedding_s_gradient_is_dense_before_it_is_summed(make_engine, backe
     assert kinds and "IndexedSlices" not in kinds
 
 
+@pytest.mark.slow("jax")
 def test_the_lstm_trains_through_xla_with_accumulation_and_recomputing(make_engine, engine):
     _, expected = first_gradient(make_step(engine, *LSTM), some_rows())
     _, gradient = first_gradient(

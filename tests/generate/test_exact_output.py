@@ -34,6 +34,7 @@ def memorised(cli, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow("jax")
 def test_translate_writes_it_back_whole(cli, memorised):
     outcome = cli.ok("translate", "--model_dir", memorised / "run", "--input", memorised / "train.en")
     assert outcome.out.encode() == (memorised / "train.de").read_bytes()

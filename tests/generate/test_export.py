@@ -39,7 +39,7 @@ def exported(cli, run, folder, *more):
 
 
 @pytest.mark.slow("jax")
-@pytest.mark.parametrize("variant", ["default", *OPTIONS])
+@pytest.mark.parametrize("variant", ["default", *(pytest.param(name, marks=pytest.mark.slow) for name in OPTIONS)])
 def test_ctranslate2_scores_and_translates_as_we_do(cli, trained_run, tmp_path, variant):
     run = trained_run
     if variant in OPTIONS:
@@ -101,6 +101,7 @@ def test_quantised_exports_are_smaller_and_close(cli, trained_run, tmp_path):
     assert "not an empty folder" in cli.refused("export", *arguments)
 
 
+@pytest.mark.slow("jax")
 def test_a_keras_file_opens_in_a_fresh_process_as_the_manual_shows_and_takes_any_shape(cli, trained_run, tmp_path):
     cli.ok("export", "--model_dir", trained_run, "--format", "keras", "--output_dir", tmp_path / "exported")
     example = serving_example("keras")

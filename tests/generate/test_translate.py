@@ -25,6 +25,7 @@ def write(path, lines):
     return path
 
 
+@pytest.mark.slow("jax")
 def test_13_lines_in_are_13_lines_out_whatever_they_hold(cli, trained_run, translator, tmp_path):
     lines = [*MIXED[:6], "", "books " * 5000, " \t ", "a\u2028b\x85c\rd\x0ce", *MIXED[6:9]]
     arguments = ("--input", write(tmp_path / "in", lines), "--output", tmp_path / "out", "--max_input_length", 32)
@@ -47,6 +48,7 @@ def test_the_text_does_not_depend_on_the_batch_size(translator):
     assert len({found[0] for found in texts[0]}) > 5
 
 
+@pytest.mark.slow("jax")
 def test_one_beam_equals_greedy_search_with_everything_recomputed(translator):
     loaded, tokenizers = translator._loaded, translator._loaded.tokenizers
     source, ids, end = tokenizers.finish_source(tokenizers.source.encode(SOURCES[:1])[0]), [], tokenizers.target.end_id
@@ -60,6 +62,7 @@ def test_one_beam_equals_greedy_search_with_everything_recomputed(translator):
     assert found.log_probability == pytest.approx(scores.max(), abs=1e-4)
 
 
+@pytest.mark.slow("jax")
 def test_a_pipe_is_answered_line_by_line_with_n_best_and_scores(cli, trained_run, translator):
     process = cli.start("translate", "--model_dir", trained_run, "--n_best", 2, "--with_scores", "--device", "cpu")
     for source, expected in zip(SOURCES[:2], translator.search(SOURCES[:5]), strict=False):
@@ -71,6 +74,7 @@ def test_a_pipe_is_answered_line_by_line_with_n_best_and_scores(cli, trained_run
     assert process.returncode == 0
 
 
+@pytest.mark.slow("jax")
 def test_score_and_evaluate_count_every_pair_once_long_and_blank_ones_too(cli, trained_run, translator, tmp_path):
     sources, targets = [*SOURCES, "", SOURCES[0]], [*TARGETS, "", " ".join(TARGETS)]
     files = ("--source", write(tmp_path / "en", sources), "--target", write(tmp_path / "de", targets))
@@ -142,6 +146,7 @@ def test_without_splitting_a_line_longer_than_any_in_training_is_still_translate
     assert "translated in 8 parts" in capsys.readouterr().err
 
 
+@pytest.mark.slow("jax")
 def test_the_lstm_learns_and_searches_in_fp16_and_is_refused_by_ctranslate2(cli, tmp_path):
     settings = ("train.max_steps=150", "optimizer.learning_rate=2e-2", "model.dropout=0", *LSTM)
     cli.ok("train", *tiny_arguments(tmp_path, *settings))

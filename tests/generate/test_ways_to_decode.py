@@ -47,6 +47,7 @@ def translator(run):
     return tfmp.Translator(run, device="cpu")
 
 
+@pytest.mark.slow("jax")
 def test_an_ensemble_of_one_model_twice_is_that_model(run, translator):
     twice = tfmp.Translator([run, run], device="cpu")
     for ours, theirs in zip(twice.search(SOURCES), translator.search(SOURCES), strict=True):
@@ -54,6 +55,7 @@ def test_an_ensemble_of_one_model_twice_is_that_model(run, translator):
         assert [each.score for each in ours] == pytest.approx([each.score for each in theirs], abs=1e-5)
 
 
+@pytest.mark.slow("jax")
 def test_an_ensemble_averages_probabilities_and_needs_one_tokenizer(cli, run, worse_run, translator, tmp_path):
     blank = write(tmp_path / "blank", ["", "x"])  # whose only token is the end
     files = ("--source", write(tmp_path / "in", SOURCES[:2]), "--target", blank, "--device", "cpu")
@@ -66,10 +68,12 @@ def test_an_ensemble_averages_probabilities_and_needs_one_tokenizer(cli, run, wo
     assert f"must share one tokenizer, and {other}" in cli.refused("score", "--model_dir", run, other, *files)
 
 
+@pytest.mark.slow("jax")
 def test_top_1_sampling_is_greedy_search(translator):
     assert translator.translate(SOURCES, sampling_topk=1, seed=5) == translator.translate(SOURCES, beam_size=1)
 
 
+@pytest.mark.slow("jax")
 def test_a_draw_depends_on_the_seed_and_the_line_s_place_alone(translator):
     lines, options = SOURCES[3:4] * 9, {"sampling_temperature": 3.0}
     drawn = translator.translate(lines, **options)
@@ -118,7 +122,7 @@ def test_evaluate_saves_its_translations_and_tells_a_real_difference_from_none(
     assert "would overwrite it" in cli.refused(*arguments, "--output", tmp_path / "de")
 
 
-@pytest.mark.slow("jax")
+@pytest.mark.slow
 def test_the_manual_s_back_translation_recipe(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     readme, manual = ((ROOT / page).read_text(encoding="utf-8") for page in ("README.md", "docs/translation.md"))
@@ -161,6 +165,7 @@ def test_a_line_that_overflows_is_named_and_spoils_no_later_line_in_its_slot(run
         loaded.decoder.translate(loaded.weights, lines, settings)
 
 
+@pytest.mark.slow("jax")
 def test_the_form_of_the_search_for_a_gpu_finds_the_same(run, backend):
     """With two slots, so that they are handed on."""
     loaded = LoadedModel([open_trained(run)], Runtime(backend, xla=backend == "jax"), configure=False)

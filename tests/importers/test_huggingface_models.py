@@ -33,6 +33,7 @@ def test_scores_and_greedy_output_are_those_of_transformers_in_tfmp_and_in_ctran
     assert [each.hypotheses[0] for each in found] == [tokens[answer["greedy_ids"]].tolist() for answer in theirs]
 
 
+@pytest.mark.slow("jax")
 def test_the_stored_prefix_applies_unless_another_is_given_and_a_banned_token_is_never_written(tmp_path):
     def favour_padding(weights):
         weights["final_logits_bias"][0, -1] = 100

@@ -17,7 +17,8 @@ pytestmark = pytest.mark.framework
 
 @pytest.mark.engine
 @pytest.mark.slow("jax")
-def test_every_kernel_compiles_once_and_the_whole_step_lowers(backend, tmp_path):
+@pytest.mark.parametrize("cases", [("bf16:9.0", "fp8:9.0"), pytest.param(("bf16:9.0:t5",), marks=pytest.mark.slow)])
+def test_every_kernel_compiles_once_and_the_whole_step_lowers(backend, tmp_path, cases):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 
     def lower(*cases):
@@ -28,8 +29,8 @@ def test_every_kernel_compiles_once_and_the_whole_step_lowers(backend, tmp_path)
         assert finished.returncode == 0, finished.stderr
         return {path: path.stat().st_mtime_ns for path in (tmp_path / "kernels").iterdir()}
 
-    compiled = lower("bf16:9.0", "fp8:9.0", "bf16:9.0:t5")
-    assert lower("bf16:9.0") == compiled
+    compiled = lower(*cases)
+    assert lower(cases[0]) == compiled
 
 
 def test_the_kernels_import_no_framework():

@@ -57,7 +57,7 @@ def test_every_weight_gets_a_gradient_in_mixed_precision(make_engine, family):
     step = make_step(make_engine("bf16"), *settings_of(family), "train.recompute=true")
     metrics, gradients = first_gradient(step, some_rows())
     assert metrics.is_finite
-    assert {name for name, gradient in gradients.items() if gradient.any()} == set(step.program.model.weight_specs())
+    assert {name for name, gradient in gradients.items() if gradient.any()} == set(step.task.model.weight_specs())
 
 
 @every_family

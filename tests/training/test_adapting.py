@@ -12,6 +12,7 @@ from tests.steps import (
     VOCABULARY,
     WIDTH,
     first_gradient,
+    flops,
     make_step,
     relative_error,
     some_rows,
@@ -46,7 +47,7 @@ def test_frozen_weights_stay_and_cost_neither_moments_nor_matmuls(make_engine):
         assert {name for name in before if not np.array_equal(before[name], after[group][name])} == set(gradient)
     # The FLOPs that MFU is counted from are the compiled step's, less those of the vocabulary's padding.
     steps = (make_step(make_engine(), *more) for more in ((), (FROZEN,)))
-    counted, run = zip(*((step.flops(4 * WIDTH, 4 * WIDTH), traced_flops(step)) for step in steps), strict=True)
+    counted, run = zip(*((flops(step, 4 * WIDTH), traced_flops(step)) for step in steps), strict=True)
     assert run[1] < 0.7 * run[0]
     assert counted[1] / counted[0] == pytest.approx(run[1] / run[0], rel=0.1)
 
@@ -89,7 +90,7 @@ def test_t5_s_hand_written_gradients_follow_its_loss(engine):
         assert (up - down) / 0.02 == pytest.approx(size, rel=0.03), name
 
 
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 def test_a_parent_that_never_saw_greek_learns_it_and_shows_what_it_forgot(cli, tmp_path):
     parent, run = imported("marian", tmp_path / "parent", "--source_prefix", ">>deu<< "), tmp_path / "run"
     (tmp_path / "new.tsv").write_text("".join(f"{en}\t{el}\n" for en, el in GREEK.items()), encoding="utf-8")

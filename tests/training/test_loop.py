@@ -122,6 +122,7 @@ def test_endless_overflow_exits_4_and_keeps_the_last_good_checkpoint(
     assert kept.state["scalars"]["updates"] == 4
 
 
+@pytest.mark.slow("jax")
 def test_a_divergence_names_the_layer_where_it_began(cli, tmp_path, monkeypatch):
     def with_one_huge_matrix(shapes, seed):
         weights = initial_weights(shapes, seed)

@@ -120,13 +120,13 @@ def test_a_signal_in_an_evaluation_saves_before_its_end_and_the_restart_evaluate
 ):
     run, evaluate, calls = RunDirectory(tmp_path), Validator.evaluate, []
 
-    def signalled(self, abandoned):
+    def signalled(self, before, abandoned):
         calls.append(self)
         if len(calls) == (1 if step == 5 else 2):
             os.kill(os.getpid(), signal.SIGTERM)
             assert abandoned.wait(60)
             calls.append(run.steps())
-        return evaluate(self, abandoned)
+        return evaluate(self, before, abandoned)
 
     arguments = tiny_arguments(tmp_path, *SETTINGS, "train.max_steps=7")
     with monkeypatch.context() as patch:
@@ -163,7 +163,7 @@ def test_sigterm_saves_and_exits_75_after_about_ten_lines_of_start_up(cli, tmp_p
     ours = [
         "Data:",
         "Tokenizer:",
-        "Engine:",
+        "Backend:",
         "Kernels:",
         "Device:",
         "Precision:",

@@ -28,7 +28,7 @@ def export(
     if output_format != "ctranslate2" and quantization != "float32":
         raise InputError("--quantization applies to --format ctranslate2 only. Leave it out.")
     if output_format == "saved_model" and backend == "jax":
-        raise InputError("TensorFlow writes a SavedModel, whichever engine trained the run. Leave out --backend.")
+        raise InputError("TensorFlow writes a SavedModel, whichever backend trained the run. Leave out --backend.")
     backend = "tensorflow" if output_format == "saved_model" else backend
     with using_plugins(backend):
         trained = open_trained(model_dir, checkpoint, raw_weights)

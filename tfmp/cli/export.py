@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend",
         choices=("tensorflow", "jax"),
-        help="the engine that writes --format keras or tries float16; the files are the same with either",
+        help="the backend that writes --format keras or tries float16; the files are the same with either",
     )
 
 

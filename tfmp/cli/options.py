@@ -64,7 +64,7 @@ def add_device_flags(parser: argparse.ArgumentParser, replicas: bool = True) -> 
     parser.add_argument(
         "--backend",
         choices=("tensorflow", "jax"),
-        help="the engine; default: TFMP_BACKEND, else KERAS_BACKEND, else TensorFlow if it is installed",
+        help="the framework; default: TFMP_BACKEND, else KERAS_BACKEND, else TensorFlow if it is installed",
     )
     parser.add_argument(
         "--device", choices=("auto", "gpu", "cpu"), help="auto takes a GPU if there is one; cpu emulates fp16 and bf16"

@@ -43,7 +43,7 @@ def choose_backend(wanted: str | None) -> str:
         )
     if loaded_backend() is None:  # reading TFDS imports Keras, before any engine is opened
         if for_keras and for_keras != chosen:
-            reason = "tfmp has no such engine here" if chosen == default else "that was asked for"
+            reason = "tfmp has no such backend here" if chosen == default else "that was asked for"
             log.info(f"KERAS_BACKEND is {for_keras}, and this runs on {ENGINE_NAMES[chosen]}, as {reason}.")
         os.environ["KERAS_BACKEND"] = chosen
     return chosen

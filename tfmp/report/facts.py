@@ -61,7 +61,7 @@ def environment(run: History) -> dict[str, str | None]:
         "Model": _text(start.get("model")),
         "Device": _device(start),
         "Driver": _text(start.get("driver")),
-        "Engine": _text(start.get("backend")),
+        "Backend": _text(start.get("backend")),
         "Precision": _text(start.get("precision")),
         "TF32": _text(start.get("tf32")),
         "XLA": _text(start.get("xla")),

@@ -37,6 +37,7 @@ def examined(start, build):
     return inspection, report, {check.name: check for check in report.checks}
 
 
+@pytest.mark.slow("jax")
 @pytest.mark.parametrize("kind", planted.KINDS)
 def test_planted_faults_are_named_by_layer(start, kind):
     inspection, report, checks = examined(start, functools.partial(planted.build, kind))

@@ -105,7 +105,7 @@ def _set_name(corpus: Corpus) -> str:
 def _tfds() -> Any:
     if not all(importlib.util.find_spec(name) for name in ("tensorflow", "tensorflow_datasets")):
         raise InputError(
-            "Reading a TFDS corpus needs tensorflow and tensorflow-datasets, whichever engine trains. "
+            "Reading a TFDS corpus needs tensorflow and tensorflow-datasets, whichever backend trains. "
             "Install them, or point `data.train` at text files."
         )
     os.environ.setdefault("NO_GCE_CHECK", "true")  # or TFDS asks the cloud's metadata service for credentials

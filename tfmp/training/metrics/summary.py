@@ -20,7 +20,7 @@ def describe_step(step: TrainingStep, gpu_query: GpuQuery, mixed_reason: str) ->
     engine, task, config = step.engine, step.task, step.task.config
     facts, runtime = engine.describe(), engine.runtime
     versions = ", ".join(f"{name} {version}" for name, version in facts.versions.items())
-    yield f"Engine:    {versions}; XLA {'on' if runtime.trains_with_xla else 'off'}"
+    yield f"Backend:   {versions}; XLA {'on' if runtime.trains_with_xla else 'off'}"
     yield f"Kernels:   {task.kernel_choice}"
     yield f"Device:    {_describe_devices(runtime, facts, config)}"
     visible = len(visible_capabilities(gpu_query)) if runtime.device == "gpu" else 0
