@@ -113,6 +113,27 @@ def test_with_batch_norm_and_dropout_two_replicas_match_accumulation(train):
     assert_close(weights_of(train("two", nets.conv, nets.image_batches, "num_gpus=2", "xla=true")), weights_of(summed))
 
 
+OPTIMIZERS = {
+    "its own update": lambda: keras.optimizers.Nadam(0.05),
+    "a moving average": lambda: keras.optimizers.Adam(0.05, use_ema=True, ema_momentum=0.5),
+    "several": lambda: keras.optimizers.MultiOptimizer(
+        keras.optimizers.OptimizerMap(keras.optimizers.Adam(0.05), {".*bias": keras.optimizers.SGD(0.1, 0.9)})
+    ),
+}
+
+
+@pytest.mark.slow("jax")
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_any_optimizer_takes_the_steps_that_it_takes_in_fit(train, kind):
+    def build():
+        model = nets.linear()
+        model.compile(OPTIMIZERS[kind](), "mse")
+        return model
+
+    train("run", build, nets.points, *IN_ORDER, "train.max_steps=2")
+    assert_close(weights_of(train("run", build, nets.points, *IN_ORDER)), fitted(build, nets.points)[0].get_weights())
+
+
 def noisy_dataset(shuffled):
     def batches(split):
         import tensorflow as tf
@@ -386,6 +407,10 @@ REFUSED = {
     "its own `train_step`": (compiled(kind=OwnStep), nets.points),
     "has no loss|No loss": (compiled(loss=None), nets.points),
     "SeedGenerator": (compiled(Noise), nets.points),
+    "assigns to its trainable weight": (
+        compiled(lambda: keras.layers.SpectralNormalization(keras.layers.Dense(2))),
+        nets.points,
+    ),
     "none of its layers has the policy": (compiled(), nets.points, "precision=bf16"),
     "`train.effective_batch_size` in its place": (
         compiled(optimizer=lambda: keras.optimizers.SGD(gradient_accumulation_steps=2)),

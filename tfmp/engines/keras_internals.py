@@ -1,9 +1,9 @@
 """Every use of Keras's private API, so that a new release breaks one file."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from types import MethodType
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 
 def children_of(layer: Any) -> list[Any]:
@@ -71,29 +71,20 @@ def py_dataset_adapter(dataset: Any, shuffles: bool) -> Any:
     return PyDatasetAdapter(dataset, shuffle=shuffles)
 
 
-@contextmanager
-def stateless_updates(optimizer: Any, variables: Sequence[Any]) -> Iterator[None]:
-    """TensorFlow's optimizers write to its variables past any `StatelessScope`. In the block they work as JAX's do."""
+def stateless_updates(optimizer: Any, variables: Sequence[Any]) -> AbstractContextManager[Any]:
+    """TensorFlow's optimizers write to its variables past any `StatelessScope`. In the block they work as JAX's do.
+
+    It changes their base class, which a subclass's `super()` and an optimizer's inner ones reach too.
+    """
     from keras.src.optimizers.base_optimizer import BaseOptimizer
 
     theirs = next((kind for kind in type(optimizer).__mro__ if kind.__name__ == "TFOptimizer"), None)
-    replaced: dict[str, Any] = {}
-    if theirs:
-        keys = {id(variable): optimizer._var_key(variable) for variable in variables}
-        replaced = {
-            name: MethodType(getattr(BaseOptimizer, name), optimizer)
-            for name, method in vars(theirs).items()
-            if callable(method)
-            and name[:2] != "__"
-            and hasattr(BaseOptimizer, name)
-            and getattr(type(optimizer), name) is method
-        } | {"_var_key": lambda variable: keys[id(variable)]}
-    vars(optimizer).update(replaced)
-    try:
-        yield
-    finally:
-        for name in replaced:
-            del vars(optimizer)[name]
+    if theirs is None:
+        return nullcontext()
+    keys = {id(variable): optimizer._var_key(variable) for variable in variables}
+    names = (name for name, method in vars(theirs).items() if callable(method) and name[:2] != "__")
+    plain = {name: getattr(BaseOptimizer, name) for name in names if hasattr(BaseOptimizer, name)}
+    return mock.patch.multiple(theirs, **plain | {"_var_key": lambda _, variable: keys[id(variable)]})
 
 
 def mask_of(tensor: Any) -> Any:

@@ -60,6 +60,11 @@ class KerasModel:
         self.optimizer = model.optimizer.inner_optimizer if is_wrapped else model.optimizer
         self.variables: dict[str, dict[str, Any]] = {}
 
+    @property
+    def optimizers(self) -> list[Any]:
+        """A `MultiOptimizer` has several."""
+        return getattr(self.optimizer, "optimizers", None) or [self.optimizer]
+
     def quoting(self, what: str) -> AbstractContextManager[None]:
         """Lets through what is not the model's doing."""
         is_out_of_memory = self._engine.is_out_of_memory
@@ -86,7 +91,7 @@ class KerasModel:
             raise InputError(f"tfmp cannot train the model of {self.code} rightly: {reason}.")
 
     def _obstacles(self, batches_an_update: int) -> Iterator[str]:
-        model, optimizer, layers = self.model, self.optimizer, all_layers(self.model)
+        model, optimizers, layers = self.model, self.optimizers, all_layers(self.model)
         for name in _REPLACED_METHODS:
             if name in vars(model) or getattr(type(model), name, None) is not getattr(keras.Model, name, None):
                 yield (
@@ -104,11 +109,11 @@ class KerasModel:
                 f"none of its layers has the policy {wanted}, as happens to a model that is loaded from a file or "
                 "made outside the function. Make the layers in the function, and then call `load_weights`"
             )
-        if optimizer.gradient_accumulation_steps:
+        if any(each.gradient_accumulation_steps for each in optimizers):
             yield "its optimizer has `gradient_accumulation_steps`. Set `train.effective_batch_size` in its place"
-        if optimizer.use_ema and optimizer.ema_overwrite_frequency:
+        if any(each.use_ema and each.ema_overwrite_frequency for each in optimizers):
             yield "its optimizer has `ema_overwrite_frequency`. Remove that; the average is still taken at the end"
-        if optimizer.loss_scale_factor:
+        if any(each.loss_scale_factor for each in optimizers):
             yield "its optimizer has a `loss_scale_factor`. Set `optimizer.loss_scale` in its place"
         if batches_an_update == 1:
             return

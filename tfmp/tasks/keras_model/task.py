@@ -116,6 +116,11 @@ class KerasTask(Task):
                 f"The model of {self._code.model} uses the variable {foreign[0]} past Keras, so tfmp could neither "
                 "train nor save it. Make it with `add_weight`, and draw random numbers from a layer's SeedGenerator."
             )
+        if rewritten := [name for group, name in changed if group == "weights" and name in names]:
+            raise InputError(
+                f"The model of {self._code.model} assigns to its trainable weight {rewritten[0]} as it runs, as "
+                "SpectralNormalization does, which would undo the optimizer's step. Give that weight a `constraint`."
+            )
         if not trained or not (keras_internals.has_a_loss(self.model.model) or self._has_added_losses):
             raise InputError(f"The model of {self._code.model} has no loss to train on. Give `model.compile` one.")
         return trained, changed
@@ -200,7 +205,7 @@ class KerasTask(Task):
         ]
         scope = keras.StatelessScope(mapping, initialize_variables=False)
         with keras_internals.stateless_updates(optimizer, self.model.model.trainable_variables), scope:
-            rate = ops.cast(ops.convert_to_tensor(optimizer.learning_rate), "float32")
+            rate = ops.cast(ops.convert_to_tensor(self.model.optimizers[0].learning_rate), "float32")
             optimizer.apply(list(gradients.values()), [variables["weights"][name] for name in gradients])
         new: State = {"weights": {}, "optimizer": {}, "metrics": {}}
         for group, name in (*(("weights", n) for n in gradients), *(("optimizer", n) for n in variables["optimizer"])):

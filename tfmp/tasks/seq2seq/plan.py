@@ -55,6 +55,7 @@ class Seq2SeqPlan(Plan):
 
 def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Seq2SeqPlan:
     """Writes to the token cache only."""
+    run.require_translation()
     if run.average_folder.is_dir() and not run.steps():
         raise InputError(
             f"{run.path} has only its average left, which cannot be resumed and which a new run would replace. "
