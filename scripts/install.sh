@@ -13,6 +13,8 @@ target=".${1:+[$1]}"
 stamp=".venv/.installed-$(cat pyproject.toml constraints.txt <(echo "$PWD $target") | cksum | cut -d' ' -f1)"
 if [ ! -e "$stamp" ]; then
   echo "Installing tfmp into .venv; this takes a few minutes" >&2
-  .venv/bin/pip install --quiet --constraint constraints.txt --editable "$target"
+  .venv/bin/pip install --quiet --no-compile --constraint constraints.txt --editable "$target"
+  # On all cores, unlike pip. Some packages ship files that are not meant to compile.
+  .venv/bin/python -W ignore -m compileall -qq -j 0 .venv/lib || true
   touch "$stamp"
 fi

@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/install.sh dev
 export PATH="$PWD/.venv/bin:$PATH" NO_GCE_CHECK=true
+python -m compileall -q tfmp  # or under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would
 
 # Keras takes one backend a process, so the tests run in two lanes, which take about as long as each other.
 other_lane() {

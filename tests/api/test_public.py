@@ -87,6 +87,7 @@ print(settings() == before)
     assert run_python(script, tmp_path) == "True\n"
 
 
+@pytest.mark.slow
 def test_the_manual_takes_a_model_in_a_notebook_to_its_table(tmp_path):
     model, comparison = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     assert model in (ROOT / "examples" / "own_model.py").read_text()

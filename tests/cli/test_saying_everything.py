@@ -63,6 +63,7 @@ def test_an_absurd_size_is_refused_by_its_key(cli, tmp_path, setting):
     assert f"`{setting.partition('=')[0]}`" in cli.refused("prepare", *tiny_arguments(tmp_path, setting))
 
 
+@pytest.mark.slow
 def test_a_model_too_large_for_the_host_gets_a_message(cli, tmp_path):
     settings = ("model.hidden_size=1e6", "model.ffn_size=1e7", "xla=false")
     assert "memory" in cli.refused("train", *tiny_arguments(tmp_path, *settings))

@@ -98,7 +98,7 @@ def test_a_target_prefix_is_obeyed(cli, run, translator, tmp_path):
     assert "goes on after line 7" in cli.refused(*arguments, "--target_prefix", write(tmp_path / "p", prefixes * 2))
 
 
-@pytest.mark.slow("jax")
+@pytest.mark.slow
 def test_evaluate_saves_its_translations_and_tells_a_real_difference_from_none(
     cli, run, worse_run, translator, tmp_path
 ):

@@ -36,7 +36,7 @@ def test_the_model_learns_and_every_sink_gets_the_same_figures(trained_run):
     assert charted == pytest.approx([event["loss"] for event in logged])
 
 
-@pytest.mark.slow("jax")
+@pytest.mark.slow
 def test_two_replicas_evaluating_and_stopping_early(cli, tmp_path, monkeypatch):
     """One run shows several things, since each run compiles."""
     compiled, waits = [], []

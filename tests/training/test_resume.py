@@ -59,7 +59,7 @@ def test_7_and_13_steps_are_20_even_in_a_moved_directory(cli, first_seven, tmp_p
     assert logged[0] == logged[1]
 
 
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 def test_muon_takes_over_with_a_warning_and_then_resumes_exactly(cli, first_seven, tmp_path):
     whole, parted = (shutil.copytree(first_seven, tmp_path / name) for name in ("whole", "parted"))
     assert "The matrices' moments start from zero" in train(cli, whole, 11, "optimizer.name=muon").err
