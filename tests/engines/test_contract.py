@@ -143,6 +143,7 @@ def test_only_running_out_of_memory_is_called_so(engine):
         engine.compile(lambda x: x * (1 // 0))(engine.put(np.ones(1, "f")))
 
 
+@pytest.mark.slow("tensorflow")
 def test_recomputing_gives_the_same_gradient_for_more_matmuls(engine, whole):
     step = make_step(engine, CLIPPED, "train.recompute=true")
     assert relative_error(first_gradient(step, some_rows())[1], whole[1]) < 1e-5
@@ -166,6 +167,7 @@ def test_the_hlo_of_several_replicas_has_the_gradient_and_the_update(make_engine
     assert " is-finite(" in hlo
 
 
+@pytest.mark.slow("jax")
 def test_xla_knows_how_many_micro_batches_there_are_so_the_host_need_not_ask(make_engine):
     step = make_step(make_engine(xla=True))
     assert '"known_trip_count":{"n":"4"}' in step.trainer.optimized_hlo(stage(step, some_rows(), micro_batches=4))

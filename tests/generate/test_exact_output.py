@@ -48,6 +48,7 @@ def test_so_does_ctranslate2(cli, memorised, tmp_path):
     assert [pieces.decode(result.hypotheses[0]) for result in results] == TARGETS
 
 
+@pytest.mark.slow("jax")
 def test_a_cut_is_told_and_any_bytes_make_one_line(memorised, capsys, monkeypatch):
     translator = tfmp.Translator(memorised / "run", device="cpu")
     (cut,) = translator.translate(SOURCES[:1], beam_size=1, max_output_length=3)

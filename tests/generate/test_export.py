@@ -51,6 +51,7 @@ def test_ctranslate2_scores_and_translates_as_we_do(cli, trained_run, tmp_path, 
     assert translations == ours.translate(SOURCES, beam_size=1, max_output_length=30)
 
 
+@pytest.mark.slow("jax")
 def test_the_manual_s_ctranslate2_example(cli, trained_run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     cli.ok("export", "--model_dir", trained_run, "--format", "ctranslate2", "--output_dir", "ct2")

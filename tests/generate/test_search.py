@@ -61,6 +61,7 @@ def log_probability(ids):
     return sum(TABLE[pair] for pair in itertools.pairwise([START, *ids]))
 
 
+@pytest.mark.slow("jax")
 def test_one_beam_is_greedy_and_two_find_better(engine):
     assert search(engine, 1, [6]) == [[([A, END], pytest.approx(np.log(0.24)))]]
     assert [ids for ids, _ in search(engine, 2, [6])[0]] == [[B, END], [A, END]]
@@ -139,6 +140,7 @@ def test_the_likeliest_tokens_are_found_through_their_blocks():
     assert np.array_equal(likeliest(ops.convert_to_tensor(values), 5), np.argsort(-values)[:, :5])
 
 
+@pytest.mark.slow("jax")
 def test_top_1_takes_one_of_tied_tokens_and_a_wide_beam_takes_no_banned_one(engine):
     def tied(ids, positions):
         return ops.take(np.log(np.array([[1e-9, 0.1, 0.45, 0.45]], "f")), ids * 0, axis=0)

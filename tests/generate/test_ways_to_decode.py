@@ -138,6 +138,7 @@ def test_the_manual_s_back_translation_recipe(cli, tmp_path, monkeypatch):
     assert "of 209 pairs" in logs[2] and "sources begin with '<bt> '" in logs[2]
 
 
+@pytest.mark.slow("jax")
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_under_xla_as_on_a_gpu_slots_are_handed_on_in_one_shape(run, backend, translator, precision):
     loaded = LoadedModel([open_trained(run)], Runtime(backend, "cpu", 1, precision, False, True), configure=False)
@@ -148,6 +149,7 @@ def test_under_xla_as_on_a_gpu_slots_are_handed_on_in_one_shape(run, backend, tr
     assert len(loaded.decoder.shapes) == 1
 
 
+@pytest.mark.slow("jax")
 def test_a_line_that_overflows_is_named_and_spoils_no_later_line_in_its_slot(run, engine):
     trained = open_trained(run)
     table = trained.weights["target_embedding.table"]

@@ -131,6 +131,7 @@ def test_attention_in_blocks(engine, width, head, kind, is_biased):
     assert_matches_reference(engine, function, *normal(*shapes))
 
 
+@pytest.mark.slow("tensorflow")
 @pytest.mark.parametrize(
     ("width", "kv_heads", "parts", "is_biased"),
     [(24, 2, 1, False), (24, 2, 2, False), (24, 1, 3, False), (70, 2, 1, True), (130, 2, 3, False)],
@@ -422,6 +423,7 @@ def test_the_comparison_covers_a_position_bias_and_a_gate(make_engine, operation
     assert "disagrees with the reference" in faults[operation]
 
 
+@pytest.mark.slow("jax")
 def test_the_comparison_covers_grouped_heads(make_engine):
     def wrong_in_groups(description):
         first, *others = triton_interpreter.launch(description)

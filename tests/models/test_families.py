@@ -52,6 +52,7 @@ def test_a_pair_scores_the_same_packed_alone_decoded_and_exported(engine, family
     np.testing.assert_allclose(output[0, range(6), TARGETS[0]], packed[:6], atol=2e-5)
 
 
+@pytest.mark.slow("jax")
 @every_family
 def test_every_weight_gets_a_gradient_in_mixed_precision(make_engine, family):
     step = make_step(make_engine("bf16"), *settings_of(family), "train.recompute=true")

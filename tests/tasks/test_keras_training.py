@@ -212,7 +212,7 @@ def test_the_best_evaluation_is_the_finished_model_and_patience_stops_the_run(tr
     for command in (
         ["export", "--format", "keras", "--output_dir", result.model_dir.parent / "out"],
         ["average", "--last", 2],
-        ["train"],
+        ["train", "--config", result.model_dir / "config.yml"],
     ):
         assert "holds your own Keras model" in cli.refused(*command, "--model_dir", result.model_dir)
 

@@ -65,6 +65,7 @@ def test_a_prefix_takes_whole_layer_numbers_and_must_match():
         frozen_weights(tiny_config("train.freeze=[enc, dec]").train, names)
 
 
+@pytest.mark.slow("jax")
 def test_t5_s_hand_written_gradients_follow_its_loss(engine):
     """Along one direction for each kind of weight, by central differences."""
     settings = (*FLAN_T5, "model.scale_output=true", "optimizer.clip_norm=0")

@@ -134,6 +134,7 @@ def test_workers_sum_in_16_bits_and_stop_early_together(backend, start_worker, t
     assert events(tmp_path, "train")[-1]["loss"] < events(tmp_path, "train")[0]["loss"]
 
 
+@pytest.mark.slow("jax")
 @pytest.mark.parametrize(
     ("change", "named"),
     [

@@ -158,6 +158,7 @@ def test_an_evaluation_pair_beyond_the_token_budget_is_refused_at_the_start(cli,
     assert "train.batch_tokens" in message
 
 
+@pytest.mark.slow("tensorflow")
 def test_an_evaluation_that_runs_out_of_memory_loses_no_step(cli, tmp_path, monkeypatch):
     def run_out(self, *arguments):
         raise OutOfMemoryError("Lower it.")
