@@ -74,7 +74,7 @@ class SummingAdamW(keras.optimizers.AdamW):
     """On TensorFlow, `fit` would square each occurrence of a token in the batch apart, and not their sum."""
 
     def update_step(self, gradient, variable, learning_rate):
-        super().update_step(ops.add(gradient, ops.zeros_like(variable)), variable, learning_rate)
+        super().update_step(ops.add(gradient, ops.zeros(variable.shape)), variable, learning_rate)
 
 
 def bert(dropout=0.1, optimizer=None):
