@@ -1,8 +1,6 @@
 """A user's Keras model, held to `model.fit`, to itself after a resume, and to itself however an update is split."""
 
-import re
 import signal
-import time
 from dataclasses import replace
 
 import keras
@@ -12,10 +10,11 @@ import pytest
 from tests.steps import relative_error
 from tests.support import events
 from tests.tasks import nets
+from tests.tasks.runs import IN_ORDER, SLOW, assert_close, state_of, weights_of
 from tfmp.api import train_keras
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.engines import choosing
-from tfmp.errors import DivergedError, InputError, StoppedError
+from tfmp.errors import StoppedError
 from tfmp.kernels.fused import FusedKernels
 from tfmp.precisions import PRECISIONS
 from tfmp.tasks.keras_model.task import KerasTask
@@ -24,22 +23,6 @@ from tfmp.training.step import TrainingStep
 from tfmp.training.trainer import Session
 
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:.*does not support masking")]
-IN_ORDER = ("train.batch_size=8", "train.shuffle=false")
-SLOW = {"marks": pytest.mark.slow}
-
-
-def weights_of(result):
-    return keras.saving.load_model(result.model_dir / "model.keras", compile=False).get_weights()
-
-
-def state_of(result):
-    state = RunDirectory(result.model_dir).newest_intact().state
-    return {(group, name): array.tolist() for group in ("weights", "optimizer") for name, array in state[group].items()}
-
-
-def assert_close(ours, theirs, tolerance=2e-5):
-    for mine, wanted in zip(ours, theirs, strict=True):
-        np.testing.assert_allclose(mine, wanted, atol=tolerance)
 
 
 def fitted(build, data, **options):
@@ -132,62 +115,6 @@ def test_any_optimizer_takes_the_steps_that_it_takes_in_fit(train, kind):
 
     train("run", build, nets.points, *IN_ORDER, "train.max_steps=2")
     assert_close(weights_of(train("run", build, nets.points, *IN_ORDER)), fitted(build, nets.points)[0].get_weights())
-
-
-def noisy_dataset(shuffled):
-    def batches(split):
-        import tensorflow as tf
-
-        data = shuffled(tf.data.Dataset.from_tensor_slices(nets.points(split)))
-        return data.map(lambda x, y: (x + tf.random.uniform([3]), y)).batch(5)
-
-    return batches
-
-
-class NoisyPoints(keras.utils.PyDataset):
-    def __init__(self, split):
-        super().__init__()
-        self.x, self.y = nets.points(split)
-
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        return self.x[index::4] + np.random.random((5, 3)), self.y[index::4]
-
-
-@pytest.mark.slow("tensorflow")
-@pytest.mark.parametrize(
-    "data",
-    [
-        pytest.param(nets.points, id="arrays"),
-        pytest.param(NoisyPoints, id="PyDataset"),
-        pytest.param(noisy_dataset(lambda data: data), id="tf.data"),
-        pytest.param(noisy_dataset(lambda data: data.shuffle(20).shuffle(4)), id="shuffled twice"),
-        pytest.param(noisy_dataset(lambda data: data.shuffle(20).cache().shuffle(4)), id="cached", **SLOW),
-    ],
-)
-def test_random_data_differs_in_each_epoch_and_resumes_at_its_place(train, data, capsys):
-    settings = ("train.batch_size=5", "train.max_epochs=3", "train.save_every=4")
-    whole = train("whole", nets.linear, data, *settings)
-    run = RunDirectory(whole.model_dir)
-    first_batches = {run.select(str(step))[0].manifest.progress.cursor.digest for step in (4, 8)}
-    assert len(first_batches) == 2
-    train("resumed", nets.linear, data, *settings, "train.max_steps=10")
-    assert state_of(train("resumed", nets.linear, data, *settings)) == state_of(whole)
-    log = capsys.readouterr().err
-    assert "not exactly" not in log and "changed: train.max_steps 10 -> 100000)" in log
-
-
-@pytest.mark.slow("tensorflow")
-def test_changed_data_or_another_model_is_noticed_on_a_resume(train, capsys):
-    train("run", nets.linear, nets.points, "train.batch_size=5", "train.max_steps=2")
-    with pytest.raises(InputError, match="has had 2 batches of its epoch"):
-        train("run", nets.linear, nets.points, "train.batch_size=20")
-    with pytest.raises(InputError, match=r"does not fit the checkpoint .* is of shape"):
-        train("run", nets.recurrent, nets.tokens, "train.batch_size=5")
-    train("run", nets.linear, lambda _: nets.points("eval"), "train.batch_size=5")
-    assert "gives another batch at this place" in capsys.readouterr().err
 
 
 @pytest.mark.slow("tensorflow")
@@ -320,29 +247,6 @@ def test_on_tensorflow_a_layer_that_runs_in_cudnn_is_kept_out_of_bf16(train, bac
 
 
 @pytest.mark.slow("tensorflow")
-def test_a_starved_device_is_reported(train, capsys):
-    class Slow(NoisyPoints):
-        def __getitem__(self, index):
-            time.sleep(0.05)
-            return super().__getitem__(index)
-
-    train("run", nets.linear, Slow, "train.max_epochs=16", "train.log_every=32")
-    assert re.search("Input is the limit.*a PyDataset `workers`", capsys.readouterr().err)
-
-
-@pytest.mark.slow("tensorflow")
-def test_a_py_dataset_may_fill_the_same_arrays_for_every_batch(train):
-    class Refilling(NoisyPoints):
-        arrays = (np.zeros((5, 3), np.float32), np.zeros((5, 1), np.float32))
-
-        def __getitem__(self, index):
-            self.arrays[0][:], self.arrays[1][:] = super().__getitem__(index)
-            return self.arrays
-
-    assert_close(*(weights_of(train(data.__name__, nets.linear, data)) for data in (Refilling, NoisyPoints)))
-
-
-@pytest.mark.slow("tensorflow")
 def test_a_model_that_keras_cannot_save_whole_leaves_its_weights(train, capsys):
     class Unsaveable(keras.layers.Dense):
         def get_config(self):
@@ -358,89 +262,3 @@ def test_a_model_that_keras_cannot_save_whole_leaves_its_weights(train, capsys):
     model.load_weights(result.model_dir / "model.weights.h5")
     stored = RunDirectory(result.model_dir).newest_intact().state["weights"]
     assert sorted(x.tolist() for x in stored.values() if x.ndim == 2) == [model.get_weights()[0].tolist()]
-
-
-def test_bad_data_in_mid_run_loses_no_step_and_nan_is_a_divergence(train, tmp_path):
-    class Failing(NoisyPoints):
-        def __len__(self):
-            return 50
-
-        def __getitem__(self, index):
-            return super().__getitem__(0 if index < 40 else 1 // 0)
-
-    with pytest.raises(InputError, match=r"in `__getitem__`, line \d+: ZeroDivisionError"):
-        train("failing", nets.linear, Failing, "train.shuffle=false")
-    assert 20 < RunDirectory(tmp_path / "failing").steps()[-1] < 40
-    with pytest.raises(DivergedError, match=r"arose in the output of only.*NaN in the data"):
-        train("nan", nets.linear, lambda split: tuple(np.nan * x for x in nets.points(split)))
-
-
-class OwnStep(keras.Sequential):
-    def train_step(self, *arguments):
-        return super().train_step(*arguments)
-
-
-class Noise(keras.layers.Layer):
-    def call(self, x):
-        return x + keras.random.normal((1,))
-
-    def compute_output_shape(self, shape):
-        return shape
-
-
-def compiled(*layers, kind=keras.Sequential, optimizer="sgd", loss="mse"):
-    def build():
-        model = kind([keras.Input((3,)), *(make() for make in layers), keras.layers.Dense(1, dtype="float32")])
-        model.compile(optimizer() if callable(optimizer) else optimizer, loss)
-        return model
-
-    return build
-
-
-def stateful():
-    model = keras.Sequential([keras.Input((3, 1), batch_size=4), keras.layers.SimpleRNN(1, stateful=True)])
-    model.compile("sgd", "mse")
-    return model
-
-
-ON_BATCH = keras.callbacks.LambdaCallback(on_train_batch_end=print)
-REFUSED = {
-    "its own `train_step`": (compiled(kind=OwnStep), nets.points),
-    "has no loss|No loss": (compiled(loss=None), nets.points),
-    "SeedGenerator": (compiled(Noise), nets.points),
-    "assigns to its trainable weight": (
-        compiled(lambda: keras.layers.SpectralNormalization(keras.layers.Dense(2))),
-        nets.points,
-    ),
-    "none of its layers has the policy": (compiled(), nets.points, "precision=bf16"),
-    "`train.effective_batch_size` in its place": (
-        compiled(optimizer=lambda: keras.optimizers.SGD(gradient_accumulation_steps=2)),
-        nets.points,
-    ),
-    "is no mean": (compiled(loss=keras.losses.MeanSquaredError("sum")), nets.points, "num_gpus=2"),
-    "Remove `stateful`": (stateful, lambda _: (np.ones((8, 3, 1)), np.ones(8)), "num_gpus=2", "train.batch_size=4"),
-    "`optimizer.learning_rate` is for translation": (nets.linear, nets.points, "optimizer.learning_rate=1"),
-    "Use `train.batch_size`": (nets.linear, nets.points, "train.batch_tokens=512"),
-    "returned a list": (nets.linear, lambda split: list(nets.points(split))),
-    r"arrays of \[3, 20\] examples": (nets.linear, lambda split: (nets.points(split)[0], np.ones(3))),
-    "needs `.batch`": (nets.linear, lambda _: nets.dataset((np.ones((4, 3)), np.ones(4))).unbatch()),
-    "x as text": (nets.linear, lambda _: (np.array(["a"]), np.ones(1))),
-    "gives batches of 8": (nets.linear, lambda split: nets.dataset(nets.points(split)), "train.batch_size=4"),
-    "Use loss or mae": (nets.linear, nets.points, "train.eval_metric=accuracy"),
-    "never ends": (nets.linear, lambda split: nets.dataset(nets.points(split)).repeat()),
-}
-
-
-@pytest.mark.parametrize("message", REFUSED)
-def test_what_could_not_be_trained_rightly_is_refused_before_the_run_begins(train, tmp_path, message):
-    with pytest.raises(InputError, match=message):
-        train("run", *REFUSED[message], with_eval=True)
-    assert not RunDirectory(tmp_path / "run").exists()
-
-
-@pytest.mark.parametrize(
-    "callback", [ON_BATCH, keras.callbacks.ProgbarLogger(), keras.callbacks.ModelCheckpoint("a.keras", save_freq=5)]
-)
-def test_a_callback_on_batches_is_refused_by_name(train, callback):
-    with pytest.raises(InputError, match=f"The callback {type(callback).__name__} has `on_train_batch_"):
-        train("run", nets.linear, nets.points, callbacks=[callback])
