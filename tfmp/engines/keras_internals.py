@@ -84,7 +84,8 @@ def stateless_updates(optimizer: Any, variables: Sequence[Any]) -> AbstractConte
     keys = {id(variable): optimizer._var_key(variable) for variable in variables}
     names = (name for name, method in vars(theirs).items() if callable(method) and name[:2] != "__")
     plain = {name: getattr(BaseOptimizer, name) for name in names if hasattr(BaseOptimizer, name)}
-    return mock.patch.multiple(theirs, **plain | {"_var_key": lambda _, variable: keys[id(variable)]})
+    plain["_var_key"] = lambda _, variable: keys[id(variable)]
+    return mock.patch.multiple(theirs, **plain)
 
 
 def mask_of(tensor: Any) -> Any:
