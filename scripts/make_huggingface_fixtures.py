@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Makes tests/fixtures/huggingface: tiny models that `transformers` built and trained, and what it says of some pairs.
 
-It needs PyTorch, `transformers` and SentencePiece, and not tfmp. With `--opus_sized DIR SOURCE TARGET` it builds one
-model with the configuration of OPUS-MT's instead, with random weights and a tokenizer for those two text files.
+It needs PyTorch, `transformers`, PEFT and SentencePiece, and not tfmp. Give names to make only those models.
+With `--opus_sized DIR SOURCE TARGET` it builds one model with the configuration of OPUS-MT's instead, with random
+weights and a tokenizer for those two text files.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import sentencepiece
+import tokenizers
 import torch
 import transformers
 
@@ -31,6 +33,9 @@ WORDS = dict(
 OPUS_MT = {"activation_function": "swish", "scale_embedding": True, "max_position_embeddings": 512}
 OPUS_MT_VOCABULARY = 58_101
 TINY_T5 = {"d_model": 32, "d_ff": 32, "num_layers": 2, "relative_attention_max_distance": 40, "dropout_rate": 0.0}
+NAMES = ("marian", "t5", "flan_t5", "bart", "mbart", "m2m_100", "nllb")
+# English and German. These models also learn to copy, when they are told to write English.
+LANGUAGES = {"mbart": ("en_XX", "de_DE"), "m2m_100": ("en", "de"), "nllb": ("eng_Latn", "deu_Latn")}
 
 Pairs = list[tuple[str, str]]
 
@@ -98,13 +103,56 @@ def t5(folder: Path, pairs: Pairs, is_flan: bool) -> Any:
     return model
 
 
+def fairseq_tokenizer(name: str, folder: Path, lines: Sequence[str]) -> Any:
+    """From the files that the public model has. Those of mBART-50 are left without a tokenizer.json, as its are."""
+    if name == "bart":
+        trained = tokenizers.ByteLevelBPETokenizer()
+        trained.train_from_iterator(lines, 340, special_tokens=["<s>", "<pad>", "</s>", "<unk>"])
+        trained.save_model(str(folder))
+        tokenizer = transformers.BartTokenizer.from_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return tokenizer
+    path, kind = folder / "sentencepiece.bpe.model", "unigram" if name == "mbart" else "bpe"
+    pieces = train_pieces(lines, path, 160, model_type=kind, **small_rules(folder))
+    if name == "mbart":
+        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "MBart50Tokenizer"}))
+        return transformers.AutoTokenizer.from_pretrained(folder)
+    if name == "nllb":
+        codes = ["deu_Latn", "eng_Latn", "fra_Latn", "zho_Hans", "zho_Hant"]
+        tokenizer = transformers.NllbTokenizer.from_pretrained(folder, extra_special_tokens=codes)
+        path.unlink()
+    else:
+        tokens = ["<s>", "<pad>", "</s>", "<unk>", *sorted(piece for piece, _ in pieces[3:])]
+        (folder / "vocab.json").write_text(json.dumps({token: index for index, token in enumerate(tokens)}))
+        tokenizer = transformers.M2M100Tokenizer(str(folder / "vocab.json"), str(path))
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def fairseq(name: str, folder: Path, pairs: Pairs) -> Any:
+    tokenizer = fairseq_tokenizer(name, folder, [text for pair in pairs[:500] for text in pair])
+    sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 32}
+    keys: dict[str, Any] = {f"{stack}_{key}": n for stack in ("encoder", "decoder") for key, n in sizes.items()}
+    # As in the public models, BART has no row for the mask, and the others have rows that no token has.
+    keys["vocab_size"] = len(tokenizer) + {"bart": -1, "m2m_100": 108}.get(name, 2 * (name == "nllb"))
+    keys |= {"d_model": 32, "max_position_embeddings": 320, "dropout": 0.0, "attention_dropout": 0.0}
+    keys |= {"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0, "decoder_start_token_id": 2, "init_std": 0.1}
+    kind = {"bart": "Bart", "mbart": "MBart"}.get(name, "M2M100")
+    config = getattr(transformers, f"{kind}Config")(**keys, scale_embedding=name != "bart")
+    model = getattr(transformers, f"{kind}ForConditionalGeneration")(config)
+    if name == "bart":
+        model.final_logits_bias.normal_(std=0.3)
+        model.generation_config.update(forced_bos_token_id=0)
+    return model
+
+
 def small_rules(folder: Path) -> dict[str, Any]:
     """One rule, that a no-break space is a space, in place of NFKC's 240 kB."""
     (rules := folder.parent / "rules.tsv").write_text("A0\t20\n")
     return {"normalization_rule_tsv": str(rules)}
 
 
-def train_briefly(model: Any, folder: Path, pairs: Pairs) -> None:
+def train_briefly(model: Any, folder: Path, pairs: Pairs, languages: Sequence[str]) -> None:
     """So that every weight matters, and translations end."""
     tokenizer, optimizer = (
         transformers.AutoTokenizer.from_pretrained(folder),
@@ -112,6 +160,10 @@ def train_briefly(model: Any, folder: Path, pairs: Pairs) -> None:
     )
     for first in range(0, len(pairs), 32):
         sources, targets = map(list, zip(*pairs[first : first + 32], strict=True))
+        if languages:
+            copies = first % 128 == 0
+            tokenizer.src_lang, tokenizer.tgt_lang = languages[0], languages[not copies]
+            targets = sources if copies else targets
         batch = tokenizer(sources, text_target=targets, padding=True, return_tensors="pt")
         batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
         model(**batch).loss.backward()
@@ -128,26 +180,30 @@ def make_fixture(name: str) -> None:
         bare = [(source.removeprefix(prefix), target) for source, target in pairs]
         model = marian(folder, bare, 32, 2, 4, 32, 0, **small_rules(folder))
     else:
-        model = t5(folder, pairs, is_flan=name == "flan_t5")
-    (FIXTURES / "rules.tsv").unlink()
-    train_briefly(model, folder, pairs)
+        model = t5(folder, pairs, is_flan=name == "flan_t5") if "t5" in name else fairseq(name, folder, pairs)
+    (FIXTURES / "rules.tsv").unlink(missing_ok=True)
+    train_briefly(model, folder, pairs, languages := LANGUAGES.get(name, ()))
     model.save_pretrained(folder)
-    asked = some_pairs([1, 2, 3, 4, 4, 9, 290], 1, prefix)
-    asked += [
-        (f"{prefix}two  red\u00a0dog \u03a9 ", "zwei \u03a9 Hund"),
-        (f"{prefix}one <extra_id_1> cat", "eins Katze"),
-    ]
-    answers = runpy.run_path(str(ROOT / "tests" / "acceptance" / "ask_transformers.py"))["answers"](folder, asked, 12)
+    asked = some_pairs([1, 2, 3, 4, 4, 9, 290 if name in NAMES[:3] else 90], 1, prefix)
+    asked.append((f"{prefix}two  red\u00a0dog \u03a9{' ' * (name != 'nllb')}", "zwei \u03a9 Hund"))
+    asked.append((f"{prefix}one {'<extra_id_1>' if name in NAMES[:3] else 'xy'} cat", "eins Katze"))
+    peer = runpy.run_path(str(ROOT / "tests" / "acceptance" / "ask_transformers.py"))
+    answers = peer["answers"](folder, asked, 12, languages)
     (FIXTURES / f"{name}.jsonl").write_text("".join(json.dumps(answer) + "\n" for answer in answers))
+    if name == "nllb":
+        pairs = [(source, target.replace(" ", " und ")) for source, target in some_pairs([2, 3, 4] * 10, 2, "")]
+        trained = peer["lora_steps"](folder, pairs, FIXTURES / "nllb_lora", languages)
+        (FIXTURES / "nllb_lora" / "steps.json").write_text(json.dumps(trained))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--opus_sized", type=Path, nargs=3, metavar=("DIR", "SOURCE", "TARGET"))
+    parser.add_argument("names", nargs="*", metavar="NAME")
     options = parser.parse_args()
     torch.manual_seed(0)
     if options.opus_sized is None:
-        for name in ("marian", "t5", "flan_t5"):
+        for name in options.names or NAMES:
             make_fixture(name)
         return
     folder, *texts = options.opus_sized

@@ -6,6 +6,8 @@ from tests.support import VOCABULARY, tiny_config
 from tfmp.data.rows import Plane, dropout_keys, rows_from_pairs
 from tfmp.data.stream import BatchShape, Cursor, PackedPairs
 from tfmp.engines import Runtime
+from tfmp.layers.lora import is_adapter
+from tfmp.layers.weights import initial_weights
 from tfmp.tasks.seq2seq.task import Seq2SeqTask
 from tfmp.training.kernel_choice import KernelChoice
 from tfmp.training.step import StepMetrics, TrainingProgram, TrainingStep
@@ -39,6 +41,13 @@ def make_step(engine, *overrides, stored=None, kernels=None):
 def make_program(precision, *overrides, kernels=None):
     runtime = Runtime("tensorflow", precision=precision)
     return TrainingProgram(make_task(runtime, *overrides), runtime, kernels or KernelChoice().build())
+
+
+def with_trained_adapters(task):
+    weights, generator = initial_weights(task.model.weight_specs(), seed=1), np.random.default_rng(0)
+    return weights | {
+        name: generator.normal(0, 0.1, weights[name].shape).astype(np.float32) for name in filter(is_adapter, weights)
+    }
 
 
 def with_program(step, kind=TrainingProgram, kernels=None):

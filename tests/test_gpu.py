@@ -129,10 +129,17 @@ def test_two_replicas_give_the_losses_of_one_gpu_that_accumulates(cli, backend, 
         assert_agree(together, alone, loss, grad_norm)
 
 
+BART_WITH_LORA = ("model.positions=learned", "model.max_positions=512", "model.embedding_norm=true", "train.lora=true")
+
+
 @pytest.mark.parametrize(
     "settings",
-    [(*T5, "model.head_size=32"), ("model.norm=post", "model.activation=swish", "train.freeze=[encoder]")],
-    ids=["t5", "marian"],
+    [
+        (*T5, "model.head_size=32"),
+        ("model.norm=post", "model.activation=swish", "train.freeze=[encoder]"),
+        BART_WITH_LORA,
+    ],
+    ids=["t5", "marian", "bart with lora"],
 )
 def test_each_family_trains_with_every_fused_kernel(cli, tmp_path, settings):
     variant = ("tfmp", "optimizer.learning_rate=3e-4", *settings)

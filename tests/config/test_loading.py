@@ -129,7 +129,7 @@ def test_impossible_combinations_are_refused(load, text, part):
 def test_a_preset_loads_by_name_and_survives_a_dump(load, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     config = load_config([name])
-    assert name == "finetune.yml" or (config.data.train and config.model_dir.is_relative_to(tmp_path))
+    assert name in ("finetune.yml", "lora.yml") or (config.data.train and config.model_dir.is_relative_to(tmp_path))
     assert load(dump_config(config)) == config
 
 

@@ -36,7 +36,7 @@ def same_arrays(ours, theirs):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_text_gets_the_ids_that_transformers_gives_it(name, tmp_path):
-    tokenizers = open_trained(imported(name, tmp_path / "run")).tokenizers
+    tokenizers = open_trained(imported(name, tmp_path / "run")).tokenizers.between(("en", "de"))
     for answer in answers(name):
         assert tokenizers.finish_source(tokenizers.source.encode([answer["source"]])[0]) == answer["source_ids"]
         assert tokenizers.finish_target(tokenizers.target.encode([answer["target"]])[0]) == answer["target_ids"]
@@ -97,7 +97,9 @@ def test_a_weight_that_does_not_fit_is_refused_by_name(change, named, tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "named"),
     [
-        ("marian", {"model_type": "bart"}, "of the type 'bart'"),
+        ("marian", {"model_type": "pegasus"}, "of the type 'pegasus'"),
+        ("marian", {"model_type": "bart"}, "is MarianTokenizer"),
+        ("nllb", {"pad_token_id": 0}, "`pad_token_id`"),
         ("marian", {"decoder_ffn_dim": 64}, "`decoder_ffn_dim`"),
         ("marian", {"activation_function": "mish"}, "`activation_function` is 'mish'"),
         ("marian", {"d_model": "wide"}, "`d_model`"),
@@ -116,7 +118,8 @@ def test_a_setting_that_does_not_fit_is_refused_by_name(name, changes, named, tm
 @pytest.mark.parametrize("name", MODELS)
 def test_any_file_that_is_cut_short_is_refused_by_name(name, tmp_path):
     folder = copied(name, tmp_path)
-    for path in sorted(folder.iterdir()):
+    unread = ("vocab.json", "merges.txt") if name == "bart" else ()
+    for path in sorted(path for path in folder.iterdir() if path.name not in unread):
         whole = path.read_bytes()
         path.write_bytes(whole[: len(whole) // 2 - 1])
         assert path.name in refusal(folder, tmp_path)

@@ -7,13 +7,20 @@ import numpy as np
 import pytest
 
 import tfmp
-from tests.pretrained import MODELS, answers, change_json, change_weights, copied, imported, multilingual_marian
+from tests.pretrained import FOLDER, MODELS, answers, change_json, change_weights, copied, imported, multilingual_marian
 from tfmp.layers.positions import distance_buckets
 
 pytestmark = pytest.mark.engine
 
 
-@pytest.mark.parametrize("name", MODELS)
+IN_CI = {"marian": "jax", "t5": "tensorflow", "flan_t5": "jax", "bart": "jax", "nllb": "tensorflow"}
+
+
+def slow_elsewhere(name):
+    return pytest.param(name, marks=pytest.mark.slow(*{"jax", "tensorflow"} - {IN_CI.get(name)}))
+
+
+@pytest.mark.parametrize("name", list(map(slow_elsewhere, MODELS)))
 def test_scores_and_greedy_output_are_those_of_transformers_in_tfmp_and_in_ctranslate2(cli, name, tmp_path):
     ours, theirs = tfmp.Translator(imported(name, tmp_path / "run"), device="cpu"), answers(name)
     sources, targets, scores, greedy = ([a[key] for a in theirs] for key in ("source", "target", "score", "greedy"))
@@ -25,12 +32,36 @@ def test_scores_and_greedy_output_are_those_of_transformers_in_tfmp_and_in_ctran
 
     cli.ok("export", "--model_dir", tmp_path / "run", "--format", "ctranslate2", "--output_dir", tmp_path / "ct2")
     exported, tokens = ctranslate2.Translator(str(tmp_path / "ct2")), np.array(ours._loaded.tokenizers.target.tokens)
-    pieces = [[tokens[answer[key][:-1]].tolist() for answer in theirs] for key in ("source_ids", "target_ids")]
+    opens = ours._loaded.tokenizers.opening_length  # the caller then ends the source, too
+    ends = {"source_ids": None if opens else -1, "target_ids": -1}
+    pieces = [[tokens[answer[key][:end]].tolist() for answer in theirs] for key, end in ends.items()]
     # Marian's banned padding token gets no probability there.
     tolerance = {"rel": 0.002, "abs": 0.01} if name == "marian" else {"abs": 0.01}
     assert [sum(each.log_probs) for each in exported.score_batch(*pieces)] == pytest.approx(scores, **tolerance)
-    found = exported.translate_batch(pieces[0], beam_size=1, max_decoding_length=12)
-    assert [each.hypotheses[0] for each in found] == [tokens[answer["greedy_ids"]].tolist() for answer in theirs]
+    forced = [target[:opens] for target in pieces[1]] if opens else None
+    found = exported.translate_batch(pieces[0], forced, beam_size=1, max_decoding_length=12 + opens)
+    assert [each.hypotheses[0][opens:] for each in found] == [tokens[each["greedy_ids"]].tolist() for each in theirs]
+
+
+@pytest.mark.slow
+def test_languages_are_given_for_each_call_and_a_sentence_stays_within_the_learned_positions(cli, tmp_path):
+    cli.ok("import_hf", "--model", FOLDER / "mbart", "--output_dir", run := tmp_path / "run")
+    (text := tmp_path / "in").write_text("red dog.\n")
+    translate = ("translate", "--model_dir", run, "--input", text, "--source_language", "en")
+    assert "--target_language" in cli.refused(*translate)
+    assert [cli.ok(*translate, "--target_language", code).out for code in ("de", "en_XX")] == [
+        "rot Hund.\n",
+        "red dog.\n",
+    ]
+    pair = ("--model_dir", run, "--source", text, "--target", text, "--source_language", "en", "--target_language")
+    assert float(cli.ok("score", *pair, "en").out) > float(cli.ok("score", *pair, "de").out) + 3
+    assert json.loads(cli.ok("evaluate", *pair, "en", "--json").out)["chrf"] == 100
+
+    ours, long = tfmp.Translator(run, device="cpu"), "red dog " * 200
+    languages = {"source_language": "en", "target_language": "de"}
+    assert ours.translate([long], max_input_length=1000, max_output_length=1000, beam_size=1, **languages)[0]
+    with pytest.raises(tfmp.TfmpError, match=r"model's positions \(320\)"):
+        ours.score([long], ["rot"], **languages)
 
 
 @pytest.mark.slow("jax")
@@ -114,7 +145,7 @@ def test_a_multilingual_model_is_refused_a_source_without_one_of_its_codes(cli, 
     with pytest.raises(tfmp.TfmpError, match=">>fra<<"):
         ours.translate(["three."])
     first, second, both = ours.translate([">>deu<< red tree.", ">>deu<< five.", ">>deu<< red tree. five."])
-    assert both == f"{first} {second}"
+    assert both == f"{first} {second}" and ours.translate(["five."], target_language="de") == [second]
     arguments = ("--model", folder, "--output_dir", tmp_path / "other", "--source_prefix", ">>de<< ")
     assert ">>deu<<, >>fra<<" in cli.refused("import_hf", *arguments)
     text.write_text("three.\n")

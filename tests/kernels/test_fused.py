@@ -9,10 +9,20 @@ from keras import ops
 pytest.importorskip("triton")
 
 from tests.kernels import triton_interpreter
-from tests.steps import first_gradient, make_step, make_task, relative_error, run_step, some_rows, stage
+from tests.steps import (
+    first_gradient,
+    make_step,
+    make_task,
+    relative_error,
+    run_step,
+    some_rows,
+    stage,
+    with_trained_adapters,
+)
 from tests.support import EXAMPLE_PLUGIN, FLAN_T5, LSTM, ROTARY_GROUPED, tiny_config
 from tfmp.config.families import import_plugin
 from tfmp.diagnostics.checks import kernel_cases
+from tfmp.kernels import interface
 from tfmp.kernels.fp8 import INPUT, NORM_POWER, AmaxHistory
 from tfmp.kernels.fp8.casts import transpose
 from tfmp.kernels.fp8.history import initial_history
@@ -29,6 +39,7 @@ from tfmp.kernels.interface import (
 )
 from tfmp.kernels.reference import ReferenceKernels
 from tfmp.kernels.tensors import split_columns
+from tfmp.models import rdrop
 from tfmp.precisions import PRECISIONS
 from tfmp.training.step import TrainingProgram
 
@@ -258,11 +269,11 @@ def test_an_fp8_dense_layer_alone_takes_a_matrix_and_needs_no_other_fused_operat
     assert 1e-3 < max(relative_error(got, wanted) for got, wanted in zip(ours, theirs, strict=True)) < 0.1
 
 
-def fused_step(engine, precision, *overrides, operations=()):
+def fused_step(engine, precision, *overrides, operations=(), stored=None):
     step, runtime = make_step(engine, *overrides), replace(engine.runtime, precision=precision)
     step.task = make_task(runtime, *overrides)
     step.program = TrainingProgram(step.task, runtime, fused(*operations))
-    step.trainer = engine.trainer(step.program, step.program.initial_state())
+    step.trainer = engine.trainer(step.program, step.program.initial_state(stored))
     return step
 
 
@@ -323,6 +334,65 @@ def test_every_weight_s_gradient_has_its_true_scale_in_fp8(engine, fp8_from_floa
     ours = first_gradient(step, some_rows())[1]
     ratios = {name: np.linalg.norm(ours[name]) / np.linalg.norm(wanted[name]) for name in wanted}
     assert ratios == pytest.approx(dict.fromkeys(wanted, 1), rel=0.3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "fp8"])
+@pytest.mark.parametrize("more", [(), ("train.recompute=true", "train.lora.targets=cross_attention")], ids=str)
+def test_adapters_get_the_reference_s_gradients_from_the_fused_kernels(engine, fp8_from_float32, precision, more):
+    settings = ("train.lora.dropout=0.1", "optimizer.clip_norm=0", "train.fp8_output_layer=true", *more)
+    stored = {"weights": with_trained_adapters(make_task(engine.runtime, *settings))}
+    wanted = first_gradient(make_step(engine, *settings, stored=stored), some_rows())[1]
+    step = fused_step(engine, precision, *settings, stored=stored)
+    if precision == "fp8":
+        run_step(step, some_rows())
+    ours = first_gradient(step, some_rows())[1]
+    assert relative_error(ours, wanted) < (0.4 if precision == "fp8" else 1e-4)
+    assert all(0.6 < np.linalg.norm(ours[name]) / np.linalg.norm(wanted[name]) < 1.4 for name in wanted)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Of 16 tokens."""
+    monkeypatch.setattr(interface, "_SMALL_VOCABULARY", 0)
+    monkeypatch.setattr(interface, "_CHUNK_BYTES", 1)
+
+
+@pytest.mark.slow("tensorflow")
+@pytest.mark.parametrize("kind", ["reference", "fused", "r-drop"])
+def test_a_loss_in_chunks_is_the_whole_one(engine, kind, request):
+    labels, weights = (
+        np.arange(40, dtype=np.int32).reshape(2, 20),
+        np.linspace(0, 1, 40, dtype=np.float32).reshape(2, 20),
+    )
+
+    def loss(hidden, table, bias):
+        output, kernels = OutputWeights(table, bias, 50), fused() if kind == "fused" else ReferenceKernels()
+        if kind == "r-drop":
+            return 3 * rdrop.disagreement(hidden, output, ops.convert_to_tensor(weights))
+        return 3 * kernels.loss(hidden, output, *map(ops.convert_to_tensor, (labels, weights)), 0.1)
+
+    inputs = normal((2, 20, 8), (64, 8), (64,))
+    whole = values_and_gradients(engine, loss, inputs)
+    request.getfixturevalue("small_chunks")
+    assert max(map(relative_error, values_and_gradients(engine, loss, inputs), whole)) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", ["[]", "[target_embedding]"])
+def test_chunks_give_the_same_step_and_amax_in_fp8_with_smaller_matmuls(engine, fp8_from_float32, frozen, request):
+    def outcome():
+        step = fused_step(engine, "fp8", "train.fp8_output_layer=true", f"train.freeze={frozen}")
+        run_step(step, some_rows())
+        gradient, amax = first_gradient(step, some_rows())[1], step.trainer.read_state()["fp8"]["ranges"]
+        flops = [matmul.flops for matmul in step.trainer.inspect(stage(step, some_rows())).matmuls]
+        return gradient, amax, 2 * 64 * 32 * 128 in flops
+
+    gradient, amax, had_all_logits = outcome()
+    request.getfixturevalue("small_chunks")
+    in_chunks = outcome()
+    assert relative_error(in_chunks[0], gradient) < 0.05 and had_all_logits and not in_chunks[2]
+    np.testing.assert_allclose(in_chunks[1], amax, rtol=0.15)
 
 
 def test_a_range_rises_past_a_tensor_that_saturated_when_it_was_handed_over(engine):

@@ -6,8 +6,9 @@ from keras import ops
 
 from tests.steps import relative_error
 from tfmp.kernels.interface import RELU, AttentionMask, Dropout, OutputWeights
+from tfmp.kernels.output_layer import smoothed_loss
 from tfmp.kernels.recurrence import lstm
-from tfmp.kernels.reference import activate, attend, layer_norm, smoothed_loss, visible_pairs
+from tfmp.kernels.reference import activate, attend, layer_norm, visible_pairs
 from tfmp.kernels.tensors import drop
 
 pytestmark = pytest.mark.engine

@@ -44,7 +44,11 @@ def test_frozen_weights_stay_and_cost_neither_moments_nor_matmuls(make_engine):
     assert relative_error(gradient, {name: everything[name] for name in gradient}) < 1e-5
     after = partial.trainer.read_state()
     for group in ("weights", "ema"):
-        assert {name for name in before if not np.array_equal(before[name], after[group][name])} == set(gradient)
+        assert {name for name in after[group] if not np.array_equal(before[name], after[group][name])} == set(gradient)
+    frozen = engine.fetch(partial.trainer.group("frozen"))
+    assert (
+        frozen.keys() == everything.keys() - after["weights"].keys() and relative_error(frozen, partial.task.base) == 0
+    )
     # The FLOPs that MFU is counted from are the compiled step's, less those of the vocabulary's padding.
     steps = (make_step(make_engine(), *more) for more in ((), (FROZEN,)))
     counted, run = zip(*((flops(step, 4 * WIDTH), traced_flops(step)) for step in steps), strict=True)
@@ -138,8 +142,10 @@ def test_a_parent_that_never_saw_greek_learns_it_and_shows_what_it_forgot(cli, t
     assert [event["step"] for event in events(run, "eval")] == [0, 100, 200]
     assert tfmp.Translator(run, device="cpu", checkpoint="latest").translate(GREEK) == list(GREEK.values())
     state = RunDirectory(run).newest_intact().state
-    assert np.array_equal(state["weights"]["encoder.0.ffn.inner.kernel"], original["encoder.0.ffn.inner.kernel"])
-    assert not any(name.startswith("encoder") for name in state["adam_mean"])
+    assert np.array_equal(
+        open_trained(run).weights["encoder.0.ffn.inner.kernel"], original["encoder.0.ffn.inner.kernel"]
+    )
+    assert not any(name.startswith("encoder") for name in state["adam_mean"] | state["weights"])
 
     cli.ok("report", run, "--output", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")

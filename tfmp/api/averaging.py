@@ -43,12 +43,13 @@ def _wins(run: RunDirectory, runtime: Runtime, average: Checkpoint, if_untested:
     rival, description = run.best_or_newest()
     held_out, metric = sets[0], config.train.eval_metric
     tokenizers = run.read_tokenizers(config.data.source_end_token)
-    references, language = [target for _, target in held_out.pairs], held_out.corpus.output_language(config.data)
-    text_metrics = None if metric == "loss" else TextMetrics(language, references, may_substitute=True)
-    evaluation = EvaluationSet(held_out.pairs, tokenizers, text_metrics)
+    references, languages = [target for _, target in held_out.pairs], held_out.corpus.direction(config.data)
+    text_metrics = None if metric == "loss" else TextMetrics(languages[1], references, may_substitute=True)
+    evaluation = EvaluationSet(held_out.pairs, tokenizers, text_metrics, languages)
     try:
         with waiting_for("the average to be evaluated"):
-            loaded = LoadedModel([Trained(config, tokenizers, average.inference_weights(), "the average")], runtime)
+            trained = Trained(config, tokenizers, average.inference_weights(), "the average", average.manifest)
+            loaded = LoadedModel([trained], runtime)
             ours, theirs = (
                 evaluation.evaluate(weights, loaded.scorer, loaded.decoder, config.decoding, held_out.prefix)[0][metric]
                 for weights in (loaded.weights, loaded.engine.put([rival.inference_weights()]))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tfmp.config import Config
+from tfmp.diagnostics.benchmarks.fitting import check_fit
 from tfmp.diagnostics.benchmarks.measuring import Measurement, Request, measure_fitting, measure_in_child
 from tfmp.diagnostics.benchmarks.own_model import OwnModelRuns
 from tfmp.diagnostics.benchmarks.workload import Workload, workload_without_downloads
@@ -46,9 +47,13 @@ def check_config(config: Config, mixed_precision: bool, has_config: bool) -> Che
 
     def check_step(runtime: Runtime, processes: SideBySide) -> CheckReport:
         workload, text = workload_without_downloads(config, runtime)
+        kernels = choose_kernels(config, runtime, processes.gpu_query)
+        fit = check_fit(replace(workload, kernels=kernels), processes.largest_pool)
+        if fit.status == "fail":
+            return CheckReport([fit])
         log.info(f"Compiling the {runtime.precision} training step, to run it on {text}")
         ranges = in_background(lambda: _range_checks(workload, processes))
-        return CheckReport(step_checks(workload, processes)) + ranges.result()
+        return CheckReport([fit, *step_checks(workload, processes)]) + ranges.result()
 
     def choose(config: Config, gpu_query: GpuQuery) -> Runtime:
         return choosing.choose_runtime(config, mixed_precision, gpu_query)[0]

@@ -15,6 +15,7 @@ from tfmp.data.identity import is_file_of
 from tfmp.data.readers.records import DROPPED
 from tfmp.errors import InputError
 from tfmp.generate.evaluation import EvaluationSet
+from tfmp.generate.loaded import LoadedModel
 from tfmp.generate.metrics import TextMetrics
 from tfmp.generate.translation import as_one_line, not_finite
 from tfmp.logs import log
@@ -24,7 +25,6 @@ from tfmp.tasks.seq2seq.inputs import read_references
 @dataclass(frozen=True)
 class EvaluateOptions:
     search: Mapping[str, Any]
-    language: str | None = None
     most_tokens: int | None = None
     output: Path | None = None  # for the translations
     compare_to: Sequence[Path] = ()  # another run, or an ensemble of runs
@@ -46,12 +46,17 @@ def evaluate_files(model: ModelChoice, files: PairFiles, options: EvaluateOption
         raise InputError(f"There are no pairs in {corpora[0]}. Give at least one.")
     # The files can differ in their blank last lines alone.
     references = [[*(target for _, target in each), *[""] * len(pairs)][: len(pairs)] for each in (pairs, *others)]
-    if (language := options.language or corpora[0].output_language(data)) is None:
+    if (language := files.languages[1] or corpora[0].direction(data)[1]) is None:
         log.warning("The run states no target language to choose BLEU's tokeniser by. --target_language sets it.")
     metrics, baseline = TextMetrics(language, references[0]), _baseline(model, options)
 
     def evaluate(choice: ModelChoice) -> tuple[dict[str, Any], list[str]]:
-        return _evaluate(choice, corpora[0], pairs, references, metrics, options)
+        loaded = choice.load()
+        # For any other model, --target_language only picks BLEU's tokeniser.
+        asked = files.languages_of(corpora[0], data, loaded) if loaded.takes_languages else (files.languages[0], None)
+        search = {"source_prefix": corpora[0].source_prefix, **options.search}
+        search["source_language"], search["target_language"] = asked
+        return _evaluate(loaded, corpora[0], pairs, references, metrics, replace(options, search=search))
 
     with ExitStack() as stack:
         write = stack.enter_context(opened_output(options.output)) if options.output else None
@@ -87,18 +92,17 @@ def _baseline(model: ModelChoice, options: EvaluateOptions) -> ModelChoice | Non
 
 
 def _evaluate(
-    model: ModelChoice,
+    loaded: LoadedModel,
     corpus: Corpus,
     pairs: list[tuple[str, str]],
     references: list[list[str]],
     metrics: TextMetrics,
     options: EvaluateOptions,
 ) -> tuple[dict[str, Any], list[str]]:
-    loaded = model.load()
     loaded.require_scorable(pairs, str(corpus), options.most_tokens)
-    settings = loaded.search_settings({"source_prefix": corpus.source_prefix, **options.search})
-    prefix = settings.source_prefix or ""
-    evaluation = EvaluationSet(loaded.prefixed(pairs, prefix), loaded.tokenizers, metrics, references[1:])
+    settings = loaded.search_settings(options.search)
+    prefix, languages = settings.source_prefix or "", (settings.source_language, settings.target_language)
+    evaluation = EvaluationSet(loaded.prefixed(pairs, prefix), loaded.tokenizers, metrics, languages, references[1:])
     results, translations = evaluation.evaluate(loaded.weights, loaded.scorer, loaded.decoder, settings, prefix)
     if not math.isfinite(results["loss"]):
         raise not_finite(f"the references of {corpus}", loaded.engine.runtime.precision)

@@ -4,20 +4,24 @@ from pathlib import Path
 
 from tfmp.api.new_run import write_imported_run
 from tfmp.config import Config, load_config
+from tfmp.data.language_codes import Languages, language_token
 from tfmp.data.token_table import TABLE_FILE, dump_tables
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.errors import InputError
 from tfmp.files import require_empty
+from tfmp.generate.source_tags import language_codes
 from tfmp.importers.huggingface.checkpoint import read_hf_weights
 from tfmp.importers.huggingface.hub import SETTINGS, ModelSource
 from tfmp.importers.huggingface.settings import Settings
 from tfmp.importers.huggingface.weights import converted_weights
 from tfmp.models.huggingface import TokenizerConfig
 
-_TRAINED_LENGTH = 512  # of both families' public models
+_TRAINED_LENGTH = 512  # of the public models that translate
 
 
-def import_hf(name: str, output_dir: Path, source_prefix: str | None = None, revision: str | None = None) -> Config:
+def import_hf(
+    name: str, output_dir: Path, source_prefix: str | None, revision: str | None, languages: Languages
+) -> Config:
     """Writes all of the run directory or nothing, and only reads the original."""
     require_empty(output_dir)
     source = ModelSource(name, revision)
@@ -29,16 +33,26 @@ def import_hf(name: str, output_dir: Path, source_prefix: str | None = None, rev
     target = settings.with_bans(hf.target)
     tables = dump_tables(target if hf.source == hf.target else hf.source, target)
     tokenizers = Tokenizers(hf.models | {TABLE_FILE: tables}, source_end_token=True)
-    weights, languages = read_hf_weights(folder), TokenizerConfig.of(folder)
-    model = converter.fixed | converter.read_settings(folder, weights)
+    stated = settings.languages(TokenizerConfig.of(folder), hf.target)
+    source_language, target_language = (given or own for given, own in zip(languages, stated, strict=True))
+    for language in filter(None, (source_language, target_language)) if tokenizers.languages else ():
+        language_token(language, tokenizers.languages)
+    if languages[1] and source_prefix is None and (codes := language_codes(tokenizers.source)):
+        source_prefix = f"{language_token(languages[1], codes)} "
+    weights = {converter.full_name(key): tensor for key, tensor in read_hf_weights(folder).items()}
+    model, decoding = (
+        converter.fixed | converter.read_settings(folder, weights),
+        settings.decoding(source_prefix, hf.source),
+    )
+    positions = model.get("max_positions", _TRAINED_LENGTH)
     keys = {
         "model": model,
-        "decoding": settings.decoding(source_prefix, hf.source),
+        "decoding": decoding | {"split_sentences": converter.is_trained_on_sentences},
         "data": {
-            "source_language": languages.source_lang,
-            "target_language": languages.target_lang,
+            "source_language": source_language,
+            "target_language": target_language,
             "vocab_size": len(tokenizers.target),
-            "max_length": min(_TRAINED_LENGTH, model.get("max_positions", _TRAINED_LENGTH)),
+            "max_length": min(_TRAINED_LENGTH, positions) if converter.is_trained_on_sentences else positions,
         },
     }
     try:
@@ -52,10 +66,6 @@ def import_hf(name: str, output_dir: Path, source_prefix: str | None = None, rev
         raise InputError(
             f"{folder} has one embedding table and two vocabularies. Check `separate_vocabs` in tokenizer_config.json."
         )
-    write_imported_run(
-        output_dir,
-        config,
-        tokenizers,
-        converted_weights(weights, converter, config.model, tokenizers.vocabulary, folder),
-    )
+    converted = converted_weights(weights, converter, config.model, tokenizers.vocabulary, folder)
+    write_imported_run(output_dir, config, tokenizers, converted, origin=source.origin)
     return config

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tfmp.api.new_run import write_imported_run
+from tfmp.checkpoints.store import Blocks
 from tfmp.config import Config
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.files import require_empty
@@ -68,7 +69,8 @@ def import_opennmt(request: Request) -> Imported:
     tokenizers = carry_tokenizers(opennmt, model_dir)
     config = _carry_config(opennmt, model, tokenizers, model_dir)
     weights = converted_weights(checkpoint, config.model, tokenizers.vocabulary) if checkpoint else None
-    write_imported_run(request.output_dir, config, tokenizers, weights, checkpoint.step if checkpoint else 0)
+    whole = {name: Blocks(weight.shape, [weight]) for name, weight in (weights or {}).items()}
+    write_imported_run(request.output_dir, config, tokenizers, whole, checkpoint.step if checkpoint else 0)
     if checkpoint:
         _note_what_restarts(opennmt, checkpoint)
     return Imported(config, checkpoint, opennmt.left_behind, opennmt.changed)

@@ -17,6 +17,7 @@ from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.trained import Trained, open_ensemble, run_folder
 from tfmp.config import Corpus, DataConfig, load_config
 from tfmp.data.identity import ensure_present, is_rereadable
+from tfmp.data.language_codes import Languages
 from tfmp.data.readers import read_bare_pairs
 from tfmp.data.readers.lines import line_groups
 from tfmp.data.readers.opening import open_bytes
@@ -103,10 +104,12 @@ class PairFiles:
     source: Path | None
     targets: Sequence[Path]
     settings: Sequence[str] = ()  # other keys of a corpus, as `key=value`
+    languages: Languages = (None, None)  # that the model is to read and write
 
     def corpora(self, model_dir: Path) -> tuple[list[Corpus], DataConfig]:
         """One for each reference, and the run's settings for reading them."""
-        data = RunDirectory.existing(run_folder(model_dir)).read_config().data
+        run = RunDirectory.existing(run_folder(model_dir))
+        data = run.read_config().data
         shared = data.model_dump(mode="json", include={"source_language", "target_language", "tfds_dir"})
         files: list[dict[str, Any]] = [
             {"source": str(self.source), "target": str(target)} for target in self.targets if self.source
@@ -115,10 +118,20 @@ class PairFiles:
         corpora = []
         for keys in files or [{"path": self.source and str(self.source)}]:
             (corpus,) = load_config([{"data": shared | {"eval": keys}}], overrides).data.eval_sets
+            if any(self.languages) and run.read_tokenizers(data.source_end_token).languages:
+                stored = self.languages[:: -1 if corpus.reverse else 1]  # they also pick the sides of a memory
+                asked = dict(zip(("source_language", "target_language"), stored, strict=True))
+                corpus = corpus.model_copy(update={key: getattr(corpus, key) or name for key, name in asked.items()})
             if corpus.tfds:
                 ensure_present(corpus, data)
             corpora.append(corpus)
         return corpora, data
+
+    def languages_of(self, corpus: Corpus, data: DataConfig, loaded: LoadedModel) -> Languages:
+        """Those that were asked for, by a flag or by the corpus's own keys."""
+        is_own = loaded.tokenizers.languages and (corpus.reverse or corpus.source_language or corpus.target_language)
+        source, target = corpus.direction(data) if is_own else (None, None)
+        return self.languages[0] or source, self.languages[1] or target
 
 
 def score_files(
@@ -136,9 +149,11 @@ def score_files(
     if are_files:
         with collecting_warnings():
             loaded.require_scorable(read_bare_pairs(corpus, data), str(corpus), most_tokens)
-    done, prefix = 0, loaded.prefix_for(corpus.source_prefix if prefix is None else prefix)
+    asked = files.languages_of(corpus, data, loaded)
+    done, prefix = 0, loaded.prefix_for(corpus.source_prefix if prefix is None else prefix, asked[1])
+    languages = loaded.languages_for(asked)
     for chunk in itertools.chain(first, chunks):
         loaded.require_scorable(chunk, str(corpus), most_tokens, first_pair=done + 1)
-        scores = loaded.score(loaded.prefixed(chunk, prefix, done + 1), first_pair=done + 1)
+        scores = loaded.score(loaded.prefixed(chunk, prefix, done + 1), languages, first_pair=done + 1)
         yield [math.nan if pair is DROPPED else score for pair, score in zip(chunk, scores, strict=True)]
         done += len(chunk)

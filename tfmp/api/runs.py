@@ -31,7 +31,7 @@ def export(
         raise InputError("TensorFlow writes a SavedModel, whichever backend trained the run. Leave out --backend.")
     backend = "tensorflow" if output_format == "saved_model" else backend
     with using_plugins(backend):
-        trained = open_trained(model_dir, checkpoint, raw_weights)
+        trained = open_trained(model_dir, checkpoint, raw_weights, without_base=output_format == "peft")
     if output_format in ("keras", "saved_model"):
         open_engine(Runtime(choose_backend(backend)))
     if quantization == "float16":

@@ -25,6 +25,8 @@ class SearchOptions(TypedDict, total=False):
     length_penalty: float | None
     early_stop: bool | None
     source_prefix: str | None
+    source_language: str | None
+    target_language: str | None
     split_sentences: bool | None
     max_input_length: int | None
     max_output_length: int | None
@@ -92,6 +94,8 @@ class Translator:
         targets: Iterable[str],
         *,
         source_prefix: str | None = None,
+        source_language: str | None = None,
+        target_language: str | None = None,
         max_scored_length: int | None = None,
     ) -> list[float]:
         """Each pair's log-probability in nats, end token included."""
@@ -100,8 +104,9 @@ class Translator:
             raise InputError(f"There are {len(left)} sources and {len(right)} targets. Give one for each.")
         loaded.require_scorable(zip(left, right, strict=True), "those given", max_scored_length)
         with loaded.engine.own_settings():
-            prefix = loaded.prefix_for(source_prefix)
-            return loaded.score(loaded.prefixed(list(zip(left, right, strict=True)), prefix))
+            prefix = loaded.prefix_for(source_prefix, target_language)
+            languages = loaded.languages_for((source_language, target_language))
+            return loaded.score(loaded.prefixed(list(zip(left, right, strict=True)), prefix), languages)
 
 
 def _as_list(lines: Iterable[str]) -> list[str]:

@@ -51,12 +51,15 @@ def average_checkpoints(run: RunDirectory, last: int, wins: Wins) -> list[int]:
 
 def _write_average(run: RunDirectory, steps: list[int], wins: Wins) -> None:
     totals: dict[str, Arrays] = {}
+    is_base_shared = len({read_manifest(run.step_folder(step)).base for step in steps}) == 1
     for index, step in enumerate(steps):
         checkpoint = read_checkpoint(run.step_folder(step), WEIGHT_GROUPS)
+        frozen = {} if is_base_shared else checkpoint.base()  # `train.freeze` has changed on the way
         # A moving average is kept only if every checkpoint has one.
         totals = {
             group: {
-                name: array.astype(np.float64) + (totals[group][name] if index else 0) for name, array in arrays.items()
+                name: array.astype(np.float64) + (totals[group][name] if index else 0)
+                for name, array in (frozen | arrays).items()
             }
             for group, arrays in checkpoint.state.items()
             if not index or group in totals
@@ -65,7 +68,9 @@ def _write_average(run: RunDirectory, steps: list[int], wins: Wins) -> None:
         group: {name: (total / len(steps)).astype(np.float32) for name, total in arrays.items()}
         for group, arrays in totals.items()
     }
-    manifest = checkpoint.manifest.model_copy(update={"averaged_steps": steps})
+    manifest = checkpoint.manifest.model_copy(
+        update={"averaged_steps": steps} | ({} if is_base_shared else {"base": None})
+    )
     manifest.is_default = wins(Checkpoint(run.average_folder, manifest, means))
     with file_lock(run.checkpoints / ".average.lock"):
         write_checkpoint(run.average_folder, manifest, means)

@@ -38,6 +38,11 @@ class Progress(BaseModel):
     stopped_by: str | None = None  # a Keras callback
 
 
+class Origin(BaseModel):
+    name: str  # on the hub, or a folder's path
+    revision: str | None = None
+
+
 class Manifest(BaseModel):
     format: int = FORMAT
     task: str = "seq2seq"  # or `KERAS_TASK`, which has no architecture or tokenizer here
@@ -52,6 +57,9 @@ class Manifest(BaseModel):
     is_scheduled: bool = True  # by `train.save_every` or the run's end, and not by a best score or a signal
     averaged_steps: list[int] = []
     is_default: bool = True  # of an average: translating takes it, rather than the best or the newest
+    base: str | None = None  # the SHA-256, and so the name, of the run's file that has the frozen weights
+    lora: dict[str, Any] | None = None  # the settings that decide the adapters
+    imported_from: Origin | None = None  # the model of `transformers` that these weights are, but for any adapters
     files: dict[str, str] = {}  # a group of tensors to its file's SHA-256
 
 

@@ -7,25 +7,39 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from safetensors import safe_open
+
 from tfmp.checkpoints.manifest import FORMAT, KERAS_TASK, Manifest, Progress
 from tfmp.checkpoints.migrations import upgraded_config
 from tfmp.checkpoints.store import (
+    BASE_FOLDER,
     MANIFEST_NAME,
+    Arrays,
     Checkpoint,
     DamagedCheckpointError,
+    base_file,
     read_checkpoint,
     read_manifest,
+    write_arrays,
 )
 from tfmp.config import Config, dump_config, load_config
 from tfmp.data.tokenizer import FILE_NAMES, Tokenizers
 from tfmp.errors import InputError
-from tfmp.files import PARTIAL_SUFFIX, file_lock, remove_directory, reporting_write_errors, write_atomically
+from tfmp.files import (
+    PARTIAL_SUFFIX,
+    file_lock,
+    file_sha256,
+    remove_directory,
+    replacing,
+    reporting_write_errors,
+    write_atomically,
+)
 from tfmp.logs import log
 
 WEIGHT_GROUPS = ("weights", "ema")
 KERAS_MODEL, LAST_KERAS_MODEL = "model.keras", "last.keras"
 _WRITTEN_NAMES = ("config.yml", "metrics.jsonl", KERAS_MODEL, LAST_KERAS_MODEL, *FILE_NAMES.values())
-_OWN_NAMES = {*_WRITTEN_NAMES, "run.json", "autotune.json", "checkpoints", "trackers", ".lock"}
+_OWN_NAMES = {*_WRITTEN_NAMES, "run.json", "autotune.json", "checkpoints", BASE_FOLDER, "trackers", ".lock"}
 
 
 def run_that_owns(file: Path) -> Path | None:
@@ -88,6 +102,24 @@ class RunDirectory:
             tokenizers.save(self.path)
         files = {key: Path(name) if name in tokenizers.files else None for key, name in FILE_NAMES.items()}
         self.write_config(config.model_copy(update={"data": config.data.model_copy(update=files)}))
+
+    def keep_base(self, frozen: Arrays, stored: str | None) -> str | None:
+        """Returns their digest. `stored` is that of the checkpoint that they come from, whose file may have them."""
+        if not frozen:
+            return None
+        if stored:
+            with safe_open(base_file(self.path, stored), "np") as file:
+                if set(file.keys()) == frozen.keys():
+                    return stored
+        new = base_file(self.path, "new")
+        with reporting_write_errors(new):
+            new.parent.mkdir(exist_ok=True)
+            for leftover in new.parent.glob(f".{new.name}.*{PARTIAL_SUFFIX}"):
+                leftover.unlink()
+            with replacing(new) as partial:
+                write_arrays(frozen, partial)
+            new.replace(base_file(self.path, digest := file_sha256(new)))
+        return digest
 
     def write_config(self, config: Config, without: Collection[str] = ()) -> None:
         write_atomically(self._marker, json.dumps({"format": FORMAT}))

@@ -1,10 +1,12 @@
 """One checkpoint: a folder with a safetensors file for each group of tensors, and a manifest."""
 
 import json
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
@@ -14,8 +16,10 @@ from tfmp.checkpoints.manifest import FORMAT, MANIFEST_NAME, Manifest
 from tfmp.checkpoints.migrations import upgraded_manifest
 from tfmp.errors import InputError
 from tfmp.files import atomic_directory, digest_of, file_sha256
+from tfmp.layers.lora import merged
 
 Arrays = dict[str, np.ndarray]
+BASE_FOLDER = "base"
 
 
 class DamagedCheckpointError(InputError):
@@ -30,9 +34,52 @@ class Checkpoint:
     manifest: Manifest
     state: dict[str, Arrays]
 
-    def inference_weights(self, raw: bool = False) -> Arrays:
+    def base(self) -> Arrays:
+        """The frozen weights, which the run holds once for all its checkpoints."""
+        if (digest := self.manifest.base) is None:
+            return {}
+        path = base_file(self.folder.resolve().parents[1], digest)
+        try:
+            return _read_verified(self.folder, path, digest)
+        except DamagedCheckpointError as error:  # and no other checkpoint would do better
+            raise InputError(
+                f"The frozen weights of {self.folder} belong in {path.parent}, where {error.problem}. Restore it."
+            ) from error
+
+    def trained_weights(self, raw: bool = False) -> Arrays:
         """The moving average where the run keeps one."""
         return self.state["weights" if raw or "ema" not in self.state else "ema"]
+
+    def inference_weights(self, raw: bool = False) -> Arrays:
+        """Those of a plain model, with any adapters merged."""
+        weights, lora = self.base() | self.trained_weights(raw), self.manifest.lora
+        return merged(weights, lora["alpha"] / lora["rank"]) if lora else weights
+
+
+class Blocks(NamedTuple):
+    """A float32 tensor that is never whole in memory."""
+
+    shape: tuple[int, ...]
+    rows: Iterable[np.ndarray]  # a few at a time
+
+
+def base_file(run: Path, digest: str) -> Path:
+    return run / BASE_FOLDER / f"{digest}.safetensors"
+
+
+def write_blocks(tensors: Mapping[str, Blocks], path: Path) -> None:
+    """By hand, since the safetensors library takes all tensors at once."""
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + 4 * math.prod(tensor.shape)
+        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for rows in (rows for tensor in tensors.values() for rows in tensor.rows):
+            file.write(np.ascontiguousarray(rows, "<f4").data)
+        assert file.tell() == 8 + len(text) + end
 
 
 def write_arrays(arrays: Arrays, path: Path, metadata: dict[str, str] | None = None) -> None:
@@ -43,12 +90,14 @@ def write_arrays(arrays: Arrays, path: Path, metadata: dict[str, str] | None = N
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 
-def write_checkpoint(folder: Path, manifest: Manifest, state: Mapping[str, Arrays]) -> None:
+def write_checkpoint(
+    folder: Path, manifest: Manifest, state: Mapping[str, Any], write: Callable[[Any, Path], None] = write_arrays
+) -> None:
     with atomic_directory(folder) as partial:
         files = {}
         for group, arrays in state.items():
             path = partial / f"{group}.safetensors"
-            write_arrays(arrays, path)
+            write(arrays, path)
             files[group] = file_sha256(path)
         content = manifest.model_copy(update={"files": files}).model_dump(mode="json")
         (partial / MANIFEST_NAME).write_text(json.dumps(content | {"digest": digest_of(content)}, indent=1))
@@ -74,18 +123,21 @@ def read_checkpoint(folder: Path, groups: Collection[str] | None = None) -> Chec
     manifest = read_manifest(folder)
 
     def read(group: str) -> Arrays:
-        path = folder / f"{group}.safetensors"
-        if not path.is_file():
-            raise DamagedCheckpointError(folder, f"{path.name} is missing")
-        try:
-            with ThreadPoolExecutor(1) as loader:
-                arrays = loader.submit(load_file, path)  # which takes about as long as the sum
-                if file_sha256(path) != manifest.files[group]:
-                    raise DamagedCheckpointError(folder, f"{path.name} is truncated or altered")
-                return arrays.result()
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+        return _read_verified(folder, folder / f"{group}.safetensors", manifest.files[group])
 
     wanted = [group for group in manifest.files if groups is None or group in groups]
     with ThreadPoolExecutor() as pool:
         return Checkpoint(folder, manifest, dict(zip(wanted, pool.map(read, wanted), strict=True)))
+
+
+def _read_verified(folder: Path, path: Path, digest: str) -> Arrays:
+    if not path.is_file():
+        raise DamagedCheckpointError(folder, f"{path.name} is missing")
+    try:
+        with ThreadPoolExecutor(1) as loader:
+            arrays = loader.submit(load_file, path)  # which takes about as long as the sum
+            if file_sha256(path) != digest:
+                raise DamagedCheckpointError(folder, f"{path.name} is truncated or altered")
+            return arrays.result()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error

@@ -18,6 +18,7 @@ class Trained:
     tokenizers: Tokenizers
     weights: Arrays
     description: str
+    manifest: Manifest
 
 
 def run_folder(path: Path) -> Path:
@@ -32,7 +33,9 @@ def run_folder(path: Path) -> Path:
     return run
 
 
-def open_trained(model_dir: Path, choice: str | None = None, raw_weights: bool = False) -> Trained:
+def open_trained(
+    model_dir: Path, choice: str | None = None, raw_weights: bool = False, without_base: bool = False
+) -> Trained:
     """`model_dir` may be the folder of one of a run's checkpoints, which is then the choice."""
     run = RunDirectory.existing(run_folder(model_dir))
     checkpoint, reason = run.select(choice if run.path == model_dir else str(model_dir.absolute()))
@@ -40,8 +43,8 @@ def open_trained(model_dir: Path, choice: str | None = None, raw_weights: bool =
     tokenizers = run.read_tokenizers(config.data.source_end_token)
     require_match(checkpoint.folder, checkpoint.manifest, config.model, tokenizers)
     kind = "" if "ema" not in checkpoint.state else ", raw weights" if raw_weights else ", moving average"
-    weights = checkpoint.inference_weights(raw_weights)
-    return Trained(config, tokenizers, weights, f"{checkpoint.folder} ({reason}{kind})")
+    weights = (checkpoint.trained_weights if without_base else checkpoint.inference_weights)(raw_weights)
+    return Trained(config, tokenizers, weights, f"{checkpoint.folder} ({reason}{kind})", checkpoint.manifest)
 
 
 def open_ensemble(model_dirs: Sequence[Path], choice: str | None, raw_weights: bool) -> list[Trained]:

@@ -17,9 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     add_pair_flags(parser, several_targets=True)
     add_search_flags(parser)
-    parser.add_argument(
-        "--target_language", metavar="CODE", help="the language that picks BLEU's tokeniser; default: the run's"
-    )
     parser.add_argument("--output", type=Path, metavar="FILE", help="save the translations here")
     group = parser.add_argument_group("comparison", "Tests by a paired bootstrap whether a difference could be chance.")
     group.add_argument(
@@ -44,7 +41,6 @@ def run(options: argparse.Namespace) -> None:
 
     wishes = EvaluateOptions(
         search_flags(options),
-        options.target_language,
         options.max_scored_length,
         options.output,
         options.compare_to,

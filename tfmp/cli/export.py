@@ -1,4 +1,4 @@
-"""Write a model for CTranslate2, Hugging Face's transformers, Keras or TensorFlow Serving, with its tokenizer."""
+"""Write a model for CTranslate2, Hugging Face's transformers, Keras or TensorFlow Serving, or an adapter for PEFT."""
 
 import argparse
 from pathlib import Path
@@ -8,7 +8,9 @@ from tfmp.cli.options import add_checkpoint_flags
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_checkpoint_flags(parser)
-    parser.add_argument("--format", choices=("ctranslate2", "huggingface", "keras", "saved_model"), required=True)
+    parser.add_argument(
+        "--format", choices=("ctranslate2", "huggingface", "keras", "peft", "saved_model"), required=True
+    )
     parser.add_argument("--output_dir", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument(
         "--quantization",

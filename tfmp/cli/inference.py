@@ -23,6 +23,8 @@ _SEARCH_FLAGS = (
     "length_penalty",
     "early_stop",
     "source_prefix",
+    "source_language",
+    "target_language",
     "split_sentences",
     "max_input_length",
     "max_output_length",
@@ -38,6 +40,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_precision_flags(parser)
     add_device_flags(parser, replicas=False)
     parser.add_argument("--source_prefix", metavar="TEXT", help="put this before every source, as in '<2de> '")
+    parser.add_argument(
+        "--source_language", metavar="CODE", help="for a multilingual model: its own code or ISO's; default: the run's"
+    )
+    parser.add_argument(
+        "--target_language", metavar="CODE", help="the same; in `evaluate` it also picks BLEU's tokeniser"
+    )
 
 
 def add_search_flags(parser: argparse.ArgumentParser) -> None:
@@ -130,7 +138,7 @@ def pair_files(options: argparse.Namespace) -> "PairFiles":
     if not (options.source or options.set):
         raise InputError("There is nothing to read. Pass --source, and --target unless that file has both sides.")
     targets = options.target if isinstance(options.target, list) else [options.target] * bool(options.target)
-    return PairFiles(options.source, targets, options.set)
+    return PairFiles(options.source, targets, options.set, (options.source_language, options.target_language))
 
 
 def search_flags(options: argparse.Namespace) -> dict[str, Any]:

@@ -30,7 +30,9 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
             ("data", "extend_vocabulary"),
             "`data.extend_vocabulary` extends the tokenizer of `train.init_from`. Set that too, or remove it.",
         )
-    yield from dropout_conflicts(config)
+    yield from model_conflicts(config)
+    if config.train.lora and config.optimizer.name == "muon":
+        yield ("optimizer", "name"), "Muon updates whole matrices, which `train.lora` freezes. Use adamw."
     if config.optimizer.decay == "cosine" and config.optimizer.warmup_steps >= config.train.max_steps:
         yield (
             ("optimizer", "warmup_steps"),
@@ -39,8 +41,13 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
         )
 
 
-def dropout_conflicts(config: Config) -> Iterator[Problem]:
-    """These can also arise once a fine-tuned run has inherited its base model's rates."""
+def model_conflicts(config: Config) -> Iterator[Problem]:
+    """These can also arise once a fine-tuned run has inherited its base model's settings."""
+    if config.data.max_length > (limit := config.model.position_limit or config.data.max_length):
+        yield (
+            ("data", "max_length"),
+            f"`data.max_length` ({config.data.max_length}) is more than the model's {limit} positions. Lower it.",
+        )
     has_dropout = any(getattr(config.model, key) for key in config.model.dropout_keys())
     if config.train.rdrop_weight and not has_dropout:
         yield (
@@ -84,12 +91,19 @@ def _data_conflicts(data: DataConfig) -> Iterator[Problem]:
         if len(given) == 1:
             yield ("data", given[0]), f"`data.{given[0]}` needs the same key for the other side. Set both."
     if data.token_table and (
-        data.source_vocabulary or not (data.sentencepiece_model or data.source_sentencepiece_model)
+        data.source_vocabulary
+        or not (data.sentencepiece_model or data.source_sentencepiece_model or data.tokenizer_json)
     ):
         yield (
             ("data", "token_table"),
             "`data.token_table` goes with a SentencePiece model, and with no vocabulary. To train a model that "
             "`tfmp import_hf` wrote, remove these keys and set `train.init_from`.",
+        )
+    if data.tokenizer_json and (not data.token_table or data.sentencepiece_model or data.source_sentencepiece_model):
+        yield (
+            ("data", "tokenizer_json"),
+            "`data.tokenizer_json` goes with `data.token_table` alone. Run `tfmp import_hf` on its model, remove these "
+            "keys and set `train.init_from`.",
         )
     if data.sentencepiece_model and data.source_sentencepiece_model:
         yield (

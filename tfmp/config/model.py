@@ -27,6 +27,8 @@ class BlockSize(NamedTuple):
     saved: int  # the values that a token leaves for the backward pass, less attention's scores
     attends: bool = False
     dense_widths: tuple[int, ...] = ()  # those that no shared key decides
+    names: tuple[str, ...] = ()  # by which `train.lora.targets` may pick it: the last part of its own, and its kind
+    weights_a_rank: int = 0  # in its adapters
 
 
 def _allow_switch(value: Any) -> Any:
@@ -53,8 +55,9 @@ class ModelConfig(Section):
     norm_epsilon: Positive = key(1e-5, "Added to the variance in layer normalisation.")
     max_positions: Length | None = key(
         None,
-        "The most tokens that a Marian model takes in `transformers`, kept for its export. tfmp has no such limit.",
+        "With `positions: learned`, the most tokens in a sentence. Otherwise only an export to `transformers` uses it.",
     )
+    embedding_norm: bool = key(False, "Normalise the sum of each embedding and its position, as BART does.")
     bias: bool = key(True, "Whether the dense layers have biases.")
     scale_attention: bool = key(True, "Divide attention scores by the square root of the head's width.")
     scale_embeddings: bool = key(True, "Multiply embeddings by the square root of `hidden_size`.")
@@ -98,11 +101,10 @@ class ModelConfig(Section):
     def has_output_table(self) -> bool:
         return self.tie_embeddings in ("inputs", "none")
 
-    @property
-    def attention_block_size(self) -> BlockSize:
+    def attention_block_size(self, name: str) -> BlockSize:
         """It saves its input, the residual sum, the query, the key, the value and the context."""
         hidden, widths = self.hidden_size, 2 * (self.attention_size + self.key_size)
-        return BlockSize(hidden * widths, 2 * hidden + widths, attends=True)
+        return BlockSize(hidden * widths, 2 * hidden + widths, True, (), (name, "attention"), 4 * hidden + widths)
 
     def encoder_layer(self, name: str, policy: str, index: int) -> Sequence[Any]:
         """One layer's `tfmp.layers.Block`s, whose names begin with `name` and a dot."""
@@ -119,6 +121,10 @@ class ModelConfig(Section):
     def position_encoding(self) -> str | None:
         """A value of the Transformer's `positions`, or None where the blocks know the order themselves."""
         return None
+
+    @property
+    def position_limit(self) -> int | None:
+        return self.max_positions if self.position_encoding == "learned" else None
 
     @property
     def rotary_theta(self) -> float | None:

@@ -25,6 +25,11 @@ def _allow_one_name(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _allow_switch(value: Any) -> Any:
+    switch: dict[str, Any] = {"true": {}, "false": None}
+    return switch.get(str(value).lower(), value)
+
+
 def _allow_position(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.removeprefix("-").isdecimal() else value
 
@@ -91,8 +96,10 @@ class Corpus(Section):
         """Of the sides as they are read, before any swap."""
         return self.source_language or data.source_language, self.target_language or data.target_language
 
-    def output_language(self, data: "DataConfig") -> str | None:
-        return self.languages(data)[0 if self.reverse else 1]
+    def direction(self, data: "DataConfig") -> tuple[str | None, str | None]:
+        """The languages that the model reads and writes."""
+        source, target = self.languages(data)
+        return (target, source) if self.reverse else (source, target)
 
     def __str__(self) -> str:
         name = f"{self.tfds or f'generated {self.generated}'} ({self.split or 'train'})"
@@ -121,11 +128,11 @@ class Filters(Section):
 
 class DataConfig(Section):
     source_language: str | None = _key(
-        None, "A language code, such as `en`. It picks the source in files that name their languages."
+        None,
+        "A language code, such as `en`. It picks the source in files that name their languages, and tells it to a "
+        "multilingual model.",
     )
-    target_language: str | None = _key(
-        None, "A language code. It picks the target in files that name their languages, and BLEU's tokeniser."
-    )
+    target_language: str | None = _key(None, "The same for the target. It also picks BLEU's tokeniser.")
     train: Annotated[tuple[Corpus, ...], BeforeValidator(_allow_single)] = _key((), "A list of corpora.")
     eval: Corpora = _key(
         None,
@@ -140,7 +147,11 @@ class DataConfig(Section):
     byte_fallback: bool | None = _key(
         None, "If unset, true: a character that has no piece is spelt in bytes, and so is never lost."
     )
-    special_tokens: tuple[str, ...] = _key((), "A list of tags, such as `<2de>`, that each stay one piece.")
+    special_tokens: tuple[str, ...] = _key(
+        (),
+        "A list of tags, such as `<2de>`, that each stay one piece. A code in the form of a multilingual base model's "
+        "adds that language.",
+    )
     sentencepiece_model: Path | None = _key(None, "A SentencePiece model for both sides.")
     source_sentencepiece_model: Path | None = _key(None, "A SentencePiece model for the source alone.")
     target_sentencepiece_model: Path | None = _key(None, "A SentencePiece model for the target alone.")
@@ -149,6 +160,7 @@ class DataConfig(Section):
     )
     target_vocabulary: Path | None = _key(None, "A file of the target's tokens, in the same form.")
     token_table: Path | None = _key(None, "The ids of an imported model's tokens, as `tfmp import_hf` writes them.")
+    tokenizer_json: Path | None = _key(None, "What splits an imported model's text, in place of SentencePiece.")
     extend_vocabulary: bool = _key(
         False, "With `train.init_from`, add the characters and special tokens that the base model's tokenizer lacks."
     )
@@ -213,6 +225,24 @@ class EarlyStopping(Section):
     min_improvement: NotNegative = _key(0.0, "A smaller gain in `train.eval_metric` uses up patience.")
 
 
+class LoraConfig(Section):
+    rank: Few = _key(16, "The inner width of each adapter.")
+    alpha: Positive = _key(32.0, "An adapter's output is multiplied by this over `rank`.")
+    dropout: Share = _key(0.0, "The dropout rate on each adapter's input.")
+    targets: Annotated[tuple[str, ...], BeforeValidator(_allow_one_name)] = _key(
+        (),
+        "The blocks whose dense layers get adapters: `attention`, `feed_forward`, or the last part of a block's name, "
+        "such as `cross_attention`. If unset, all do.",
+    )
+    new_tokens: CountOrZero | None = _key(
+        None, "The embeddings of this many of the vocabulary's last tokens are trained too. If unset, the added ones."
+    )
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
 class TrainConfig(Section):
     batch_tokens: Tokens | Literal["auto"] = _key(
         4096,
@@ -265,6 +295,7 @@ class TrainConfig(Section):
     freeze: tuple[str, ...] = _key(
         (), "A list of prefixes of weights' names, such as `encoder` or `decoder.0`. Those weights are not trained."
     )
+    lora: Annotated[LoraConfig | None, BeforeValidator(_allow_switch)] = _key(None, "")
     kernels: Literal["auto", "fused", "reference"] = _key("auto", "`auto` takes the fused kernels where they apply.")
     fp8_output_layer: bool = _key(
         False, "With `precision: fp8`, multiply the output layer in fp8 too, and not in bf16."
@@ -309,6 +340,10 @@ class DecodingConfig(Section):
     seed: CountOrZero = _key(1, "With a line's number, this decides what sampling draws for it.")
     batch_size: Count = _key(128, "The most sentences translated at once.")
     source_prefix: str | None = _key(None, "Text that `translate`, `score` and `evaluate` put before every source.")
+    source_language: str | None = _key(
+        None, "The language that a multilingual model translates from. If unset, the training corpora's, if they agree."
+    )
+    target_language: str | None = _key(None, "The same for the language that it translates into.")
     split_sentences: bool = _key(
         True,
         "Translate a line sentence by sentence. If unset, training turns it off where a third of the corpus's sources "
@@ -349,3 +384,15 @@ class Config(Section):
     optimizer: OptimizerConfig = _key(OptimizerConfig(), "")
     train: TrainConfig = _key(TrainConfig(), "")
     decoding: DecodingConfig = _key(DecodingConfig(), "")
+
+    @property
+    def trained_languages(self) -> tuple[set[str | None], set[str | None]]:
+        """Of the sources and of the targets. None stands for one that is not stated."""
+        directions = [corpus.direction(self.data) for corpus in self.data.train or [Corpus()]]
+        return {source for source, _ in directions}, {target for _, target in directions}
+
+    @property
+    def languages(self) -> tuple[str | None, str | None]:
+        """Those to translate between, unless others are asked for."""
+        source, target = (each.pop() if len(each) == 1 else None for each in self.trained_languages)
+        return self.decoding.source_language or source, self.decoding.target_language or target

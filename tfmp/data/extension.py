@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from tfmp.config import DataConfig
+from tfmp.data.language_codes import is_shaped_like
+from tfmp.data.pipeline import PIPELINE_FILE, with_characters
 from tfmp.data.readers import read_pairs
 from tfmp.data.readers.warnings import collecting_warnings
 from tfmp.data.token_cache import in_chunks
@@ -14,18 +16,26 @@ _SIDES = ("source", "target")
 _SHOWN = 12
 
 
+def new_languages(known: Sequence[str], data: DataConfig) -> list[str]:
+    """Those of `data.special_tokens` that have the form of the base model's language codes."""
+    return [tag for tag in data.special_tokens if is_shaped_like(tag, known) and tag not in known]
+
+
 def extend_tokenizers(base: Tokenizers, data: DataConfig) -> Tokenizers:
-    """First SentencePiece gets a piece for each character, and then any list of ids gets the pieces that it lacks."""
+    """First what splits the text gets a piece for each character, and then any list of ids gets those that it lacks."""
     is_joint = base.source.tokens == base.target.tokens  # as a shared embedding needs them to stay
-    files, sides = dict(base.files), (base.source, base.target)
-    tags = [token for token in data.special_tokens if not all(side.keeps_whole(token) for side in sides)]
+    files, sides, languages = dict(base.files), (base.source, base.target), new_languages(base.languages, data)
+    tags = [tag for tag in data.special_tokens if tag not in languages and not all(s.keeps_whole(tag) for s in sides)]
     characters = _collect(base, data, is_joint, lambda side, texts: "".join(side.normalize(texts)))
     for name, side, found in zip(_SIDES, sides, characters, strict=True):
         if side.model:
             file = SHARED_MODEL if SHARED_MODEL in files else f"{name}.{SHARED_MODEL}"
             files[file] = _with_pieces(files[file], found - {"\0", SPACE_MARK}, [] if side.table else tags)
+    if pipeline := base.target.pipeline:
+        lacking = (each for each in characters[1] if base.target.unknown_id in base.target.encode([each])[0])
+        files[PIPELINE_FILE] = with_characters(pipeline.content, lacking)
     if base.target.ids is not None:
-        files = _with_tokens(Tokenizers(files, base.source_end_token), data, is_joint, tags)
+        files = _with_tokens(Tokenizers(files, base.source_end_token), data, is_joint, tags, languages)
     extended = Tokenizers(files, base.source_end_token)
     added = dict.fromkeys([*extended.source.tokens[len(base.source) :], *extended.target.tokens[len(base.target) :]])
     shown = f": {' '.join(list(added)[:_SHOWN])!r}{' and more' * (len(added) > _SHOWN)}" if added else ""
@@ -61,14 +71,17 @@ def _with_pieces(content: bytes, characters: set[str], tags: Sequence[str]) -> b
     return bytes(model.SerializeToString())
 
 
-def _with_tokens(tokenizers: Tokenizers, data: DataConfig, is_joint: bool, tags: Sequence[str]) -> dict[str, bytes]:
+def _with_tokens(
+    tokenizers: Tokenizers, data: DataConfig, is_joint: bool, tags: Sequence[str], languages: Sequence[str]
+) -> dict[str, bytes]:
     files, tables = dict(tokenizers.files), []
     pieces = _collect(tokenizers, data, is_joint, lambda side, texts: (p for each in side.pieces(texts) for p in each))
     for name, side, found in zip(_SIDES, (tokenizers.source, tokenizers.target), pieces, strict=True):
-        tokens = [*side.tokens, *sorted((found | set(tags)) - set(side.tokens))]
+        tokens = [*side.tokens, *sorted((found | {*tags, *languages}) - set(side.tokens))]
         if side.table:
-            all_tags = tuple(dict.fromkeys([*side.table.tags, *tags]))
-            tables.append(side.table.model_copy(update={"tokens": tuple(tokens), "tags": all_tags}))
+            grown = {"tokens": tuple(tokens), "tags": tuple(dict.fromkeys([*side.table.tags, *tags]))}
+            grown |= {"languages": (*tokenizers.languages, *languages)} if languages else {}
+            tables.append(side.table.model_copy(update=grown))
         elif len(tokens) > len(side):
             # A list with a token on each line cannot hold one with a line break or a tab in it.
             listed = [*side.tokens, *(token for token in tokens[len(side) :] if token.isprintable())]

@@ -38,14 +38,20 @@ def tokenize_corpora(data: DataConfig, tokenizers: Tokenizers) -> Path:
     """
     dtype = "uint16" if max(len(tokenizers.source), len(tokenizers.target)) <= 2**16 else "int32"
     recipe = [_FORMAT, tokenizers.digest, data.length_limits if data.truncate else None]
-    keys = [digest_of([recipe, corpus_digest(corpus, data)]) for corpus in data.train]
+    told = {corpus: for_corpus(tokenizers, corpus, data) for corpus in data.train}
+    keys = [digest_of([recipe, corpus_digest(corpus, data), told[corpus].openings]) for corpus in data.train]
 
     def folder_of(corpus: Corpus, key: str) -> Path:
-        return _cached(key, dtype, lambda folder: [_tokenize(folder, corpus, data, tokenizers, dtype)])
+        return _cached(key, dtype, lambda folder: [_tokenize(folder, corpus, data, told[corpus], dtype)])
 
     if len(keys) == 1:
         return folder_of(data.train[0], keys[0])
     return _cached(digest_of(keys), dtype, lambda folder: _join(folder, map(folder_of, data.train, keys)))
+
+
+def for_corpus(tokenizers: Tokenizers, corpus: Corpus, data: DataConfig) -> Tokenizers:
+    remedy = f"Set `data.{{side}}_language`, or that key on {corpus}"
+    return tokenizers.between(corpus.direction(data), remedy)
 
 
 def open_tokenized(folder: Path) -> TokenizedCorpus:
@@ -152,7 +158,7 @@ def in_chunks(pairs: Iterable[tuple[str, str]]) -> Iterator[list[tuple[str, str]
 
 def _note_unknown_characters(part: Part, tokenizer: Tokenizer, lines: list[str], encoded: list[list[int]]) -> None:
     """A list of words lacks words, and not characters."""
-    if tokenizer.model and not tokenizer.byte_ids and len(part.unknown_characters) < _MOST_UNKNOWN_CHARACTERS:
+    if tokenizer.has_pieces and not tokenizer.byte_ids and len(part.unknown_characters) < _MOST_UNKNOWN_CHARACTERS:
         spoilt = [line for line, ids in zip(lines, encoded, strict=True) if tokenizer.unknown_id in ids]
         found = sorted(set("".join(spoilt)) - set(part.unknown_characters))
         unknown = [

@@ -1,6 +1,7 @@
-"""A vocabulary that stands apart from its SentencePiece model and names its own signs, as imported models have."""
+"""A vocabulary that stands apart from what splits the text, and names its own signs, as imported models have."""
 
 import json
+import re
 from collections import Counter
 from typing import Literal
 
@@ -11,21 +12,34 @@ from tfmp.errors import InputError
 TABLE_FILE = "tokens.json"
 
 
+def is_unused(token: str) -> bool:
+    """It fills an id that the model has and its tokenizer does not."""
+    return bool(re.fullmatch(r"<unused_\d+>", token))
+
+
 class TokenTable(BaseModel, frozen=True, extra="forbid"):
     tokens: tuple[str, ...]  # in the order of their ids
     start: str
     end: str
     unknown: str
-    tags: tuple[str, ...] = ()  # taken out of the text whole, before SentencePiece sees the rest
+    tags: tuple[str, ...] = ()  # taken out of the text whole, before the rest is split
     banned: tuple[str, ...] = ()  # which no search may choose
+    # None is not stored, so a model that has none of these keeps its digest.
+    opening: str | None = None  # which begins every sentence
+    languages: tuple[str, ...] | None = None  # or else one of these does
+    controls: tuple[str, ...] | None = None  # any other tokens that are no text
+
+    @property
+    def silent(self) -> tuple[str, ...]:
+        """No text gives these, and they give no text."""
+        return (*filter(None, [self.opening]), *(self.languages or ()), *(self.controls or ()))
 
     def problem(self) -> str | None:
         counts = Counter(self.tokens)
         if repeated := [token for token, count in counts.items() if count > 1]:
             return f"has the token {repeated[0]!r} twice"
-        lacking = [
-            token for token in (self.start, self.end, self.unknown, *self.tags, *self.banned) if token not in counts
-        ]
+        named = (self.start, self.end, self.unknown, *self.tags, *self.banned, *self.silent)
+        lacking = [token for token in named if token not in counts]
         return f"lacks the token {lacking[0]!r}" if lacking else None
 
 

@@ -1,17 +1,21 @@
 """Text to ids and back, for each side of a language pair."""
 
+import copy
 import hashlib
 import re
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 
 import sentencepiece
 
 from tfmp.config import DataConfig
+from tfmp.data.language_codes import Languages, language_token
+from tfmp.data.pipeline import PIPELINE_FILE, Pipeline, load_pipeline, with_ids
 from tfmp.data.readers.opening import unreadable
-from tfmp.data.token_table import TABLE_FILE, TokenTable, load_tables
+from tfmp.data.token_table import TABLE_FILE, TokenTable, is_unused, load_tables
 from tfmp.data.word_list import load_words, without_counts
 from tfmp.errors import InputError
 from tfmp.files import digest_of, write_atomically
@@ -26,6 +30,7 @@ FILE_NAMES = {
     "source_vocabulary": "source.vocab",
     "target_vocabulary": "target.vocab",
     "token_table": TABLE_FILE,
+    "tokenizer_json": PIPELINE_FILE,
 }
 SPACE_MARK = "\u2581"  # SentencePiece's sign for a space
 _WORTH_THREADS = 256
@@ -54,9 +59,13 @@ class Tokenizer:
     Text that looks like one of the tokenizer's own signs is never taken for it.
     """
 
-    def __init__(self, model: bytes | None, vocabulary: bytes | TokenTable | None) -> None:
-        self.model = model
+    def __init__(
+        self, model: bytes | None, vocabulary: bytes | TokenTable | None, pipeline: bytes | None = None
+    ) -> None:
+        """A `pipeline` takes the place of the SentencePiece `model`, and needs a table."""
+        self.model, self.pipeline = model, None
         self.table = vocabulary if isinstance(vocabulary, TokenTable) else None
+        self.silent_ids: set[int] = set()
         self.ids: dict[str, int] | None = None  # of the tokens that text can give, unless they are SentencePiece's own
         self.byte_ids: list[int] = []  # by the byte's value; none without byte fallback
         self.banned_ids: list[int] = []
@@ -79,26 +88,39 @@ class Tokenizer:
                 self.byte_ids = [self.ids[piece] for piece in _BYTES]
             if table.tags:
                 self._tags = re.compile(f"({'|'.join(map(re.escape, sorted(table.tags, key=len, reverse=True)))})")
-            for sign in {table.start, table.end} - set(table.tags):
-                del self.ids[sign]
+            self.silent_ids = {self.ids[token] for token in table.silent}
+            signs = {table.start, table.end, *table.silent} - set(table.tags)
+            self.ids = {token: index for token, index in self.ids.items() if token not in signs}
+            self.pipeline = Pipeline(pipeline, {table.unknown, *signs}) if pipeline else None
         self.escapes_space_marks = bool(self.byte_ids) and self.byte_ids[0] in self._split(["a\0b"])[0]
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     @property
+    def has_pieces(self) -> bool:
+        """Or else it is a list of whole words."""
+        return bool(self.model or self.pipeline)
+
+    @property
     def normalizes(self) -> bool:
-        kept = _CHANGED_BY_NFKC.replace(" ", SPACE_MARK)
-        return self._splitter is not None and kept not in self._splitter.normalize(_CHANGED_BY_NFKC)
+        return _CHANGED_BY_NFKC not in self.normalize([_CHANGED_BY_NFKC])[0].replace(SPACE_MARK, " ")
+
+    def pipeline_with_ids(self) -> bytes:
+        """For other programs, which take the ids from that file, and so need any tokens that were added there."""
+        assert self.pipeline and self.table
+        last = max(index for index, token in enumerate(self.tokens) if not is_unused(token))
+        return with_ids(self.pipeline.content, self.tokens[: last + 1], self.table.silent, self.table.tags)
 
     def keeps_whole(self, token: str) -> bool:
-        return any(self.tokens[index].lstrip(SPACE_MARK) == token for index in self.encode([token])[0])
+        pieces = (self.tokens[index].lstrip(SPACE_MARK) for index in self.encode([token])[0])
+        return token in (*pieces, *(self.table.languages or () if self.table else ()))
 
     def describe(self) -> str:
-        if self._splitter is None:
+        if not self.has_pieces:
             return f"a list of {len(self):,} words"
-        text = "normalised" if self.normalizes else "not normalised"
-        return f"{len(self):,} pieces, {'with' if self.byte_ids else 'without'} byte fallback; text is {text}"
+        kind = f"from {PIPELINE_FILE}" if self.pipeline else f"{'with' if self.byte_ids else 'without'} byte fallback"
+        return f"{len(self):,} pieces, {kind}; text is {'normalised' if self.normalizes else 'not normalised'}"
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         """Ids without start or end tokens; none for a blank line."""
@@ -113,7 +135,11 @@ class Tokenizer:
 
     def cut(self, ids: list[int], most: int) -> list[int]:
         """Never between the bytes of one character."""
-        while 1 < most < len(ids) and ids[most] in self.byte_ids[0x80:0xC0]:
+        while 1 < most < len(ids) and (
+            self.decode(ids[most : most + 4]).startswith("\ufffd")
+            if self.pipeline
+            else ids[most] in self.byte_ids[0x80:0xC0]
+        ):
             most -= 1
         return ids[:most]
 
@@ -122,6 +148,10 @@ class Tokenizer:
         return self.decode_all([list(ids)])[0]
 
     def decode_all(self, sentences: list[list[int]]) -> list[str]:
+        if self.silent_ids:
+            sentences = [[index for index in ids if index not in self.silent_ids] for ids in sentences]
+        if self.pipeline:
+            return [self.pipeline.join([self.tokens[index] for index in ids]) for ids in sentences]
         if self._splitter is None:
             return [" ".join(self.tokens[index] for index in ids) for ids in sentences]
         if self.ids is None:
@@ -139,21 +169,27 @@ class Tokenizer:
         return [text.replace(SPACE_MARK, " ").strip(" ") for text in joined]
 
     def normalize(self, texts: list[str]) -> list[str]:
-        """As SentencePiece sees them."""
-        return texts if self._splitter is None else self._splitter.normalize(texts)
+        """As they are when they are split."""
+        splitter = self.pipeline or self._splitter
+        return texts if splitter is None else splitter.normalize(texts)
 
     def pieces(self, texts: list[str]) -> list[list[str]]:
         """Whether or not they have ids."""
-        if self._splitter is None:
-            return [[word for word in text.replace("\t", " ").split(" ") if word] for text in texts]
-        split = self._splitter.encode(texts, out_type=str, num_threads=_threads_for(texts))
+        split = self._untagged_pieces(texts)
         for row, text in enumerate(texts):
             if self._tags and len(parts := self._tags.split(text)) > 1:
-                between = self._splitter.encode(parts[::2], out_type=str, num_threads=1)
+                between = self._untagged_pieces(parts[::2])
                 split[row] = [
                     piece for pieces, tag in zip(between, [*parts[1::2], ""], strict=True) for piece in (*pieces, tag)
                 ][:-1]
         return split
+
+    def _untagged_pieces(self, texts: list[str]) -> list[list[str]]:
+        if self.pipeline:
+            return self.pipeline.split(texts)
+        if self._splitter is None:
+            return [[word for word in text.replace("\t", " ").split(" ") if word] for text in texts]
+        return self._splitter.encode(texts, out_type=str, num_threads=_threads_for(texts))
 
     def _split(self, texts: list[str]) -> list[list[int]]:
         if self.ids is None:
@@ -193,8 +229,11 @@ class Tokenizers:
             (files.get(f"{side}.{SHARED_MODEL}") or files.get(SHARED_MODEL), table or files.get(f"{side}.vocab"))
             for side, table in zip(("source", "target"), tables, strict=True)
         ]
-        self.source = Tokenizer(*sides[0])
-        self.target = self.source if sides[0] == sides[1] else Tokenizer(*sides[1])
+        self.source = Tokenizer(*sides[0], files.get(PIPELINE_FILE))
+        self.target = self.source if sides[0] == sides[1] else Tokenizer(*sides[1], files.get(PIPELINE_FILE))
+        self.languages = (tables[1] and tables[1].languages) or ()  # the tokens of a multilingual model's
+        self._opening_tokens = [table.opening if table else None for table in tables]
+        self.opening_length = int(bool(self.languages or self._opening_tokens[1]))
         self.vocabulary = Vocabulary(len(self.source), len(self.target), self.target.start_id)
         contents = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
         self.digest = digest_of([contents, source_end_token])
@@ -203,8 +242,11 @@ class Tokenizers:
     def from_directory(cls, folder: Path, source_end_token: bool) -> "Tokenizers":
         paths = {name: folder / name for name in FILE_NAMES.values() if (folder / name).exists()}
         for side in ("source", "target"):
-            if not {SHARED_MODEL, f"{side}.{SHARED_MODEL}", f"{side}.vocab"} & set(paths):
-                raise InputError(f"{folder} has no {SHARED_MODEL}. Restore the file that it was trained with.")
+            if not {SHARED_MODEL, f"{side}.{SHARED_MODEL}", f"{side}.vocab", PIPELINE_FILE} & set(paths):
+                names = f"{SHARED_MODEL}{f' or {PIPELINE_FILE}' * (TABLE_FILE in paths)}"
+                raise InputError(f"{folder} has no {names}. Restore the file that it was trained with.")
+        if PIPELINE_FILE in paths and TABLE_FILE not in paths:
+            raise InputError(f"{folder} has no {TABLE_FILE}. Restore the file that it was trained with.")
         return cls(read_tokenizer_files(paths, as_stored=True), source_end_token)
 
     def describe(self) -> str:
@@ -218,12 +260,32 @@ class Tokenizers:
         for name in set(FILE_NAMES.values()) - set(self.files):
             (folder / name).unlink(missing_ok=True)
 
+    def between(self, languages: Languages, remedy: str = "Pass --{side}_language") -> "Tokenizers":
+        """These, with the tokens by which a multilingual model is told those languages. Other models need none."""
+        if not self.languages:
+            return self
+        chosen = copy.copy(self)
+        chosen._opening_tokens = []
+        for side, name in zip(("source", "target"), languages, strict=True):
+            if not name:
+                raise InputError(f"This model must be told the {side}'s language. {remedy.replace('{side}', side)}.")
+            chosen._opening_tokens.append(language_token(name, self.languages))
+        vars(chosen).pop("openings", None)
+        return chosen
+
+    @cached_property
+    def openings(self) -> list[list[int]]:
+        """The ids that every source and every target begin with."""
+        assert all(self._opening_tokens) or not self.languages, "call `between` first"
+        sides = zip((self.source, self.target), self._opening_tokens, strict=True)
+        return [[side.tokens.index(token)] if token else [] for side, token in sides]
+
     def finish_source(self, ids: list[int]) -> list[int]:
         """The encoder's input. It is never empty, since attention needs something to look at."""
-        return [*ids, self.source.end_id] if self.source_end_token or not ids else ids
+        return [*self.openings[0], *ids, *[self.source.end_id] * (self.source_end_token or not ids)]
 
     def finish_target(self, ids: list[int]) -> list[int]:
-        return [*ids, self.target.end_id]
+        return [*self.openings[1], *ids, self.target.end_id]
 
 
 def given_tokenizer_paths(data: DataConfig) -> dict[str, Path]:
@@ -243,6 +305,8 @@ def read_tokenizer_files(paths: Mapping[str, Path], as_stored: bool = False) -> 
             load_words(files[name], str(path))
         elif name == TABLE_FILE:
             load_tables(files[name], str(path))
+        elif name == PIPELINE_FILE:
+            load_pipeline(files[name], str(path))
         elif load_piece_model(files[name], str(path)).eos_id() < 0 and not {"target.vocab", TABLE_FILE} & set(paths):
             raise InputError(f"{path} has no end-of-sentence piece. Train it again with eos_id set.")
     return files

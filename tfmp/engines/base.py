@@ -14,8 +14,9 @@ from tfmp.errors import OutOfMemoryError
 
 Tensor = Any
 Group = dict[str, Tensor]
-State = dict[str, Group]  # a checkpoint holds all but this group, which follows from the others:
-WORKING_COPIES = "working_copies"
+State = dict[str, Group]
+# No checkpoint holds these groups: the first follows from the weights, and the second is stored once for the run.
+UNSTORED = WORKING_COPIES, FROZEN = "working_copies", "frozen"
 LOSS = ""  # its name among the sums, which no gradient has
 Shape = tuple[int, ...]
 Layout = dict[str, tuple[Shape, str]]  # each sum's shape, and the dtype in which the replicas add it up

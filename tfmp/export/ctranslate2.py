@@ -8,7 +8,7 @@ import numpy as np
 
 from tfmp.checkpoints.trained import Trained
 from tfmp.errors import InputError
-from tfmp.kernels.sinusoids import position_table
+from tfmp.kernels.sinusoids import UNUSED_POSITIONS, position_table
 from tfmp.models import Transformer
 
 _STORED_POSITIONS = 2048
@@ -20,6 +20,7 @@ def export_ctranslate2(trained: Trained, folder: Path, quantization: str = "floa
     if type(model) is not Transformer:  # a subclass has other layers
         raise InputError(f"CTranslate2 has no `model.type: {model.type}`. Export it with --format keras.")
     unsupported = ["`model.positions: rotary`"] * (model.positions == "rotary")
+    unsupported += ["`model.embedding_norm` with the RMS norm"] * (model.embedding_norm and model.norm_type == "rms")
     unsupported += [f"`model.kv_heads: {model.kv_heads}`"] * (model.key_value_heads != model.heads)
     if unsupported:
         raise InputError(
@@ -37,6 +38,7 @@ def export_ctranslate2(trained: Trained, folder: Path, quantization: str = "floa
         model.heads,
         pre_norm=model.norm == "pre",
         activation=specs.Activation[activations[model.activation]],
+        layernorm_embedding=model.embedding_norm,
         ffn_glu=model.gated_ffn,
         rms_norm=model.norm_type == "rms",
         relative_attention_bias=model.positions == "relative",
@@ -58,7 +60,8 @@ def export_ctranslate2(trained: Trained, folder: Path, quantization: str = "floa
     spec.config.unk_token = target.tokens[target.unknown_id]
     spec.config.eos_token = target.tokens[target.end_id]
     spec.config.bos_token = spec.config.decoder_start_token = target.tokens[target.start_id]
-    spec.config.add_source_eos = tokenizers.source_end_token
+    # Where a token opens each sentence, the caller gives both ends, as with CTranslate2's own converter.
+    spec.config.add_source_eos = tokenizers.source_end_token and not tokenizers.opening_length
     spec.config.layer_norm_epsilon = model.norm_epsilon
     spec.validate()
     spec.optimize(quantization=None if is_bfloat16 else quantization)
@@ -94,7 +97,14 @@ def _copy_weights(spec: Any, trained: Trained, dtype: Any) -> None:
         stack.scale_embeddings = model.scale_embeddings
         if model.norm == "pre":
             norm(stack.layer_norm, side)
-        if model.positions not in ("concatenated", "relative"):  # the first is the table that CTranslate2 makes itself
+        if model.embedding_norm:
+            norm(stack.layernorm_embedding, f"{side}.embedding")
+        if model.position_limit:
+            stack.position_encodings.encodings = weights[f"{side}.positions.table"][UNUSED_POSITIONS:]
+        elif model.positions not in (
+            "concatenated",
+            "relative",
+        ):  # the first is the table that CTranslate2 makes itself
             table = position_table(_STORED_POSITIONS, model.hidden_size, model.positions)
             stack.position_encodings.encodings = table.astype(dtype)
         for index, layer in enumerate(stack.layer):

@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from tfmp.checkpoints.trained import Trained
+from tfmp.data.pipeline import PIPELINE_FILE
 from tfmp.export.ctranslate2 import export_ctranslate2
 from tfmp.export.huggingface import export_huggingface
+from tfmp.export.peft import export_peft
 from tfmp.export.saved_model import export_saved_model
 from tfmp.files import filling_directory
 
@@ -15,6 +17,8 @@ def export(trained: Trained, output_format: str, folder: Path, quantization: str
     with filling_directory(folder.resolve()) as partial:
         if output_format == "huggingface":
             export_huggingface(trained, partial)
+        elif output_format == "peft":
+            export_peft(trained, partial)
         elif output_format == "saved_model":
             export_saved_model(trained, partial)
         elif output_format == "ctranslate2":
@@ -23,6 +27,8 @@ def export(trained: Trained, output_format: str, folder: Path, quantization: str
             _export_keras(trained, partial / KERAS_FILE)
         if output_format in ("ctranslate2", "keras"):  # the others hold the tokenizer in their own way
             trained.tokenizers.save(partial)
+            if trained.tokenizers.target.pipeline:
+                (partial / PIPELINE_FILE).write_bytes(trained.tokenizers.target.pipeline_with_ids())
 
 
 def _export_keras(trained: Trained, path: Path) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from tfmp.checkpoints.store import Arrays, write_arrays
 from tfmp.checkpoints.trained import Trained
 from tfmp.config import DecodingConfig
+from tfmp.data.language_codes import code_in, language_token
 from tfmp.errors import InputError
 from tfmp.logs import log
 from tfmp.models.huggingface import Converter, all_converters, write_json
@@ -17,7 +18,7 @@ _USUAL_LENGTH = 512
 def export_huggingface(trained: Trained, folder: Path) -> None:
     config, tokenizers, target = trained.config, trained.tokenizers, trained.tokenizers.target
     converter, longest = (
-        _converter_for(trained),
+        converter_for(trained),
         max(config.model.max_positions or _USUAL_LENGTH, config.data.max_length),
     )
     ids = {
@@ -36,7 +37,14 @@ def export_huggingface(trained: Trained, folder: Path) -> None:
         log.info(f"The tokenizer of `transformers` adds no prefix, so put {prefix!r} before each source yourself.")
     write_json(folder / "config.json", header | ids | settings)
 
-    search = _generation_settings(config.decoding, longest)
+    search = _generation_settings(config.decoding, longest, tokenizers.opening_length)
+    told = {
+        key: language_token(name, tokenizers.languages)
+        for key, name in zip(("src_lang", "tgt_lang"), config.languages, strict=True)
+        if name and tokenizers.languages
+    }
+    if opening := told.get("tgt_lang") or (target.table and target.table.opening):
+        search["forced_bos_token_id"] = target.tokens.index(opening)
     if target.banned_ids:
         search["bad_words_ids"] = [[index] for index in target.banned_ids]
     write_json(folder / "generation_config.json", ids | search)
@@ -46,7 +54,8 @@ def export_huggingface(trained: Trained, folder: Path) -> None:
         "eos_token": target.tokens[target.end_id],
         "pad_token": _PADDING,
     }
-    languages = {"source_lang": config.data.source_language, "target_lang": config.data.target_language}
+    languages = dict(zip(("source_lang", "target_lang"), config.languages, strict=True))
+    languages |= {key: code_in(token) for key, token in told.items()}
     options = {"model_max_length": longest, "clean_up_tokenization_spaces": False}
     write_json(
         folder / "tokenizer_config.json", converter.write_tokenizer(tokenizers, folder) | signs | languages | options
@@ -54,9 +63,9 @@ def export_huggingface(trained: Trained, folder: Path) -> None:
     _write_weights(trained, converter, settings["tie_word_embeddings"], folder / "model.safetensors")
 
 
-def _generation_settings(ours: DecodingConfig, longest: int) -> dict[str, Any]:
+def _generation_settings(ours: DecodingConfig, longest: int, opening: int) -> dict[str, Any]:
     search: dict[str, Any] = {"num_beams": 1 if ours.is_sampling else ours.beam_size}
-    search["max_length"] = ours.max_output_length + 2 if ours.max_output_length else longest  # with start and end
+    search["max_length"] = ours.max_output_length + opening + 2 if ours.max_output_length else longest  # start and end
     if ours.is_sampling:  # `transformers` keeps the 50 likeliest tokens unless it is told 0
         search |= {"do_sample": True, "top_k": ours.sampling_topk or 0, "top_p": ours.sampling_topp or 1.0}
         search["temperature"] = ours.sampling_temperature or 1.0
@@ -66,7 +75,7 @@ def _generation_settings(ours: DecodingConfig, longest: int) -> dict[str, Any]:
     return search | ({"renormalize_logits": True} if ours.renormalize_logits else {})
 
 
-def _converter_for(trained: Trained) -> Converter[Any]:
+def converter_for(trained: Trained) -> Converter[Any]:
     model, tokenizers = trained.config.model, trained.tokenizers
     if not (candidates := [each for each in all_converters().values() if each.fixed["type"] == model.type]):
         raise InputError(
@@ -86,7 +95,7 @@ def _converter_for(trained: Trained) -> Converter[Any]:
     nearest = min(obstacles, key=lambda converter: len(obstacles[converter]))
     found, sides = obstacles[nearest], (tokenizers.source, tokenizers.target)
     found += [f"`model.kv_heads: {model.kv_heads}`"] * (model.key_value_heads != model.heads)
-    found += ["a vocabulary without SentencePiece"] * any(side.model is None for side in sides)
+    found += ["a vocabulary without SentencePiece"] * any(not side.has_pieces for side in sides)
     found += [f"a vocabulary without {_PADDING}"] * any(_PADDING not in side.tokens for side in sides)
     found += ["`data.source_end_token: false`"] * (not tokenizers.source_end_token)
     if found:

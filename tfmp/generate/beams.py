@@ -21,6 +21,7 @@ class Search:
     banned_ids: tuple[int, ...] = ()
     sampling: Sampling | None = None  # with one beam
     renormalizes: bool = False  # the other tokens share the probability of the banned ones
+    opening: int = 0  # tokens that every prefix begins with, such as a language's, which are given and cost nothing
 
 
 class Requests(NamedTuple):
@@ -80,6 +81,9 @@ def extend_beams(before: Beams, log_probabilities: Tensor, search: Search) -> tu
     if search.renormalizes and search.banned_ids:
         allowed = ops.logsumexp(_without_banned(log_probabilities, search), axis=-1, keepdims=True)
         log_probabilities = ops.where(log_probabilities > allowed, 0.0, log_probabilities - allowed)
+    if search.opening:
+        is_given = ops.repeat(before.positions < search.opening, beams)[:, None]
+        log_probabilities = ops.where(is_given, log_probabilities * 0, log_probabilities)  # which keeps a NaN
     candidates, parents, best_unended = _best_candidates(log_probabilities, before, search)
     is_now = ops.equal(ops.arange(shape_of(before.alive["ids"])[2], dtype="int32"), before.positions[:, None, None])
     candidates["ids"] = ops.where(is_now, candidates["last"][..., None], pick(before.alive["ids"], parents))
@@ -130,7 +134,7 @@ def _best_candidates(log_probabilities: Tensor, before: Beams, search: Search) -
         is_banned = ops.any(ops.equal(tokens[..., None], np.array(search.banned_ids, np.int32)), axis=-1)
         totals = ops.where(ops.logical_and(is_banned, ops.logical_not(is_forced)), MASKED, totals)
     best_unended = ops.max(ops.where(ops.logical_or(is_end, is_forced), MASKED, totals), axis=(1, 2))
-    is_empty = ops.logical_and(is_end, ops.equal(positions, 0)[:, None, None])  # which a translation never is
+    is_empty = ops.logical_and(is_end, ops.equal(positions, search.opening)[:, None, None])  # as no translation is
     is_barred = ops.logical_or(ops.not_equal(is_forced, (forced >= 0)[:, None, None]), is_empty)
     best, places = ops.top_k(ops.reshape(ops.where(is_barred, MASKED, totals), (-1, beams * count)), 2 * beams)
     last = pick(ops.reshape(tokens, (-1, beams * count)), places)
@@ -148,7 +152,7 @@ def _shortlist(log_probabilities: Tensor, before: Beams, search: Search) -> Tens
         log_probabilities = _without_banned(log_probabilities, search)
     if search.sampling is None:
         return likeliest(log_probabilities, search.beams + 1)
-    is_empty = ops.logical_and(ids == search.end_id, ops.equal(before.positions, 0)[:, None])
+    is_empty = ops.logical_and(ids == search.end_id, ops.equal(before.positions, search.opening)[:, None])
     return drawn(
         ops.where(is_empty, MASKED, log_probabilities), before.requests.keys, before.positions, search.sampling
     )

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tfmp.config import DecodingConfig
+from tfmp.data.language_codes import Languages
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.engines.base import Group
 from tfmp.generate.metrics import TextMetrics
@@ -22,11 +23,12 @@ class EvaluationSet:
         pairs: Sequence[tuple[str, str]],
         tokenizers: Tokenizers,
         text_metrics: TextMetrics | None,
+        languages: Languages,
         more_references: Sequence[Sequence[str]] = (),
     ) -> None:
-        self._more_references = more_references
+        self._more_references, self._languages = more_references, languages
         self.pairs = pairs
-        self.encoded = encode_pairs(tokenizers, pairs)
+        self.encoded = encode_pairs(tokenizers.between(languages), pairs)
         self._text_metrics = text_metrics
 
     def evaluate(
@@ -46,10 +48,9 @@ class EvaluationSet:
         if self._text_metrics is None:
             return results | {"bleu": None, "chrf": None}, []
         sources, references = zip(*self.pairs, strict=True)
-        bare, settings = (
-            [text.removeprefix(prefix) for text in sources],
-            settings.model_copy(update={"source_prefix": prefix}),
-        )
+        bare, (source, target) = [text.removeprefix(prefix) for text in sources], self._languages
+        own = {"source_prefix": prefix, "source_language": source, "target_language": target}
+        settings = settings.model_copy(update=own)
         best = [hypotheses[0].text for hypotheses in decoder.translate(weights, bare, settings)]
         return results | self._text_metrics.measure(best, references, *self._more_references), best
 

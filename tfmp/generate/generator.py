@@ -1,6 +1,7 @@
 """Translates lines: from text to searches, and from what they found back to text."""
 
 import functools
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfmp.config import DecodingConfig
-from tfmp.data.tokenizer import Tokenizer, Tokenizers
+from tfmp.data.tokenizer import Tokenizers
 from tfmp.engines.base import QUICK_TO_COMPILE, CompilerOptions, Engine, Group, Tensor
 from tfmp.errors import InputError
 from tfmp.generate.batching import Batch, Batcher, Job, usual_limit
@@ -43,14 +44,20 @@ class _Line:
     gaps: list[str]
 
 
-def search_of(settings: DecodingConfig, target: Tokenizer) -> Search:
-    sampling = None
+def search_of(settings: DecodingConfig, tokenizers: Tokenizers) -> Search:
+    sampling, target = None, tokenizers.target
     if settings.is_sampling:
         sampling = Sampling(settings.sampling_topk, settings.sampling_topp, settings.sampling_temperature or 1.0)
-    beams, banned = 1 if sampling else settings.beam_size, tuple(target.banned_ids)
-    ends = target.start_id, target.end_id
     return Search(
-        beams, *ends, settings.length_penalty, settings.early_stop, banned, sampling, settings.renormalize_logits
+        1 if sampling else settings.beam_size,
+        target.start_id,
+        target.end_id,
+        settings.length_penalty,
+        settings.early_stop,
+        tuple(target.banned_ids),
+        sampling,
+        settings.renormalize_logits,
+        tokenizers.opening_length,
     )
 
 
@@ -76,6 +83,7 @@ class TextGenerator:
         self._tags = tags or SourceTags()
         self._tokenizers = tokenizers
         self._trained_input, self._trained_output = trained_lengths
+        self._positions = min(model.settings.position_limit or sys.maxsize for model in models)
         self._token_budget = token_budget
         self._tolerates_overflow = tolerates_overflow  # with a warning, since an evaluation must not end a run
         self._has_warned_of_unknown = False
@@ -95,11 +103,12 @@ class TextGenerator:
         long_lines: list[str] = []
         prefixes, draws = prefixes or [""] * len(lines), draws if settings.is_sampling else 1
         prepared, spans = [], []
+        told = self._tokenizers.between((settings.source_language, settings.target_language))
         for number, (text, prefix) in enumerate(zip(lines, prefixes, strict=True), first_line):
             first, line = len(jobs), self._prepared(text, prefix, number, settings, long_lines.append)
-            for place, (ids, forced) in enumerate(zip(line.sources, line.prefixes, strict=True)):
-                source_ids = self._tokenizers.finish_source(ids)
-                limit = usual_limit(len(source_ids)) + len(forced)
+            for place, (ids, given) in enumerate(zip(line.sources, line.prefixes, strict=True)):
+                source_ids, forced = told.finish_source(ids), [*told.openings[1], *given]
+                limit = min(usual_limit(len(source_ids)) + len(forced), self._positions)
                 keys = [_key(settings, number, place, draw) for draw in range(draws if ids else 0)]
                 jobs += [Job(source_ids, forced, key, limit) for key in keys]
             prepared.append(line)
@@ -146,6 +155,10 @@ class TextGenerator:
     def _prefix_ids(self, prefix: str, number: int, settings: DecodingConfig) -> list[int]:
         target = self._tokenizers.target
         (ids,) = target.encode([prefix])
+        if len(ids) + self._tokenizers.opening_length >= self._positions:
+            raise InputError(
+                f"The target prefix of line {number} fills the model's {self._positions:,} positions. Shorten it."
+            )
         if len(ids) > (settings.max_output_length or len(ids)):
             raise InputError(
                 f"The target prefix of line {number} has {len(ids):,} tokens, over --max_output_length "
@@ -159,24 +172,24 @@ class TextGenerator:
         self, text: str, tags: str, number: int, settings: DecodingConfig, warn: Callable[[str], None]
     ) -> tuple[Parts, list[list[int]]]:
         """With the ids of each."""
-        tokenizer, end_token = self._tokenizers.source, self._tokenizers.source_end_token
+        tokenizer, signs = self._tokenizers.source, self._tokenizers.source_end_token + self._tokenizers.opening_length
 
         @functools.cache
         def encode(part: str) -> list[int]:
             bare, tagged = tokenizer.encode([part, tags and tags + part])
             return (tagged or bare) if bare and is_visible(part) else []
 
-        limit = settings.max_input_length or self._trained_input
+        limit = min(settings.max_input_length or self._trained_input, self._positions)
         parts = split_line(text) if settings.split_sentences else Parts([text], ["", ""])
         tokens = max(len(encode(part)) for part in parts.texts)
         subject = f"Line {number} has {'a sentence of ' * (len(parts.texts) > 1)}{tokens:,} tokens"
-        if tokens + end_token > limit:
-            parts = split_line(text, lambda part: len(encode(part)), max(1, limit - end_token))
+        if tokens + signs > limit:
+            parts = split_line(text, lambda part: len(encode(part)), max(1, limit - signs))
             warn(
                 f"{subject}, over --max_input_length (`decoding.max_input_length`, {limit}), "
                 f"and is translated in {len(parts.texts)} parts. Shorter sentences translate better."
             )
-        elif tokens + end_token > self._trained_input:
+        elif tokens + signs > self._trained_input:
             warn(
                 f"{subject}, more than the model was trained on ({self._trained_input}), so some of it may go "
                 f"untranslated. --max_input_length {self._trained_input} translates it in parts."
@@ -199,8 +212,8 @@ class TextGenerator:
 
     def _search_twice(self, weights: Sequence[Group], jobs: list[Job], settings: DecodingConfig) -> list[_Outcome]:
         """First within the usual limit, and then once more, at the greatest capacity, where that was too little."""
-        asked = settings.max_output_length and settings.max_output_length + 1
-        longest = asked or self._trained_output
+        asked = settings.max_output_length and settings.max_output_length + 1 + self._tokenizers.opening_length
+        longest = min(asked or self._trained_output, self._positions)
         outcomes = self._search(
             weights, [replace(job, limit=min(job.limit, asked or job.limit)) for job in jobs], settings
         )
@@ -214,7 +227,7 @@ class TextGenerator:
         return outcomes
 
     def _search(self, weights: Sequence[Group], jobs: list[Job], settings: DecodingConfig) -> list[_Outcome]:
-        search = search_of(settings, self._tokenizers.target)
+        search = search_of(settings, self._tokenizers)
         outcomes: dict[int, _Outcome] = {}
         batcher = Batcher(settings.batch_size, search.beams, self._token_budget, self._engine.compiles_each_shape)
         for batch in batcher.batches(jobs):

@@ -7,6 +7,7 @@ from typing import Any
 
 from tfmp.checkpoints.trained import Trained
 from tfmp.config import DecodingConfig, load_config
+from tfmp.data.language_codes import Languages, is_same_language, language_token
 from tfmp.data.readers import with_prefix
 from tfmp.engines import Runtime, open_engine
 from tfmp.engines.remedies import cuda_remedy
@@ -43,8 +44,31 @@ class LoadedModel:
         self.decoder = TextGenerator(self.engine, models, self.tokenizers, (source, target), budget, tags=self.tags)
         self.scorer = Scorer(self.engine, models, self.config.data.max_length, _SCORING_SLOTS)
 
-    def prefix_for(self, given: str | None) -> str:
+    @property
+    def takes_languages(self) -> bool:
+        return bool(self.tokenizers.languages or self.tags.languages)
+
+    def languages_for(self, given: Languages) -> Languages:
+        """The run's own, but for those given. A model that cannot be told a language must have been trained on it."""
+        for side, name, trained in zip(("source", "target"), given, self.config.trained_languages, strict=True):
+            if name is None or self.tokenizers.languages or (side == "target" and self.tags.languages):
+                continue
+            if None not in trained and not any(is_same_language(name, str(each)) for each in trained):
+                known = " and ".join(sorted(map(str, trained)))
+                raise InputError(
+                    f"The {side}'s language is {name}, and this model was trained on {known}. "
+                    "Use another model, or correct the language."
+                )
+            if side == "target" and trained != {self.config.languages[1] or ""}:
+                log.warning(f"This model cannot be told its target language, so check that what it writes is {name}.")
+        source, target = (name or own for name, own in zip(given, self.config.languages, strict=True))
+        self.tokenizers.between((source, target))
+        return source, target
+
+    def prefix_for(self, given: str | None, target_language: str | None = None) -> str:
         """What is put before each source. A model that was always trained with one is lost without it."""
+        if given is None and target_language and self.tags.languages:
+            return f"{language_token(target_language, self.tags.languages)} "
         prefix = self.config.decoding.source_prefix if given is None else given
         for name, config in self._members if given is None else ():
             if (config.decoding.source_prefix or "") != (prefix or ""):
@@ -65,8 +89,8 @@ class LoadedModel:
         self.tags.require_choice((source for source, _ in pairs), prefix, first_pair)
         return [with_prefix((source.removeprefix(prefix), target), prefix) for source, target in pairs]
 
-    def score(self, pairs: Sequence[tuple[str, str]], first_pair: int = 1) -> list[float]:
-        scores = self.scorer.score(self.weights, encode_pairs(self.tokenizers, pairs)).tolist()
+    def score(self, pairs: Sequence[tuple[str, str]], languages: Languages, first_pair: int = 1) -> list[float]:
+        scores = self.scorer.score(self.weights, encode_pairs(self.tokenizers.between(languages), pairs)).tolist()
         for number, score in enumerate(scores, first_pair):
             if not math.isfinite(score):
                 raise not_finite(f"pair {number}", self.engine.runtime.precision)
@@ -75,7 +99,9 @@ class LoadedModel:
     def search_settings(self, changes: Mapping[str, Any]) -> DecodingConfig:
         """The run's own, but for the changes that are not None. Asking for a beam turns the run's sampling off."""
         given = {key: value for key, value in changes.items() if value is not None}
-        given["source_prefix"] = self.prefix_for(changes.get("source_prefix"))
+        given["source_prefix"] = self.prefix_for(changes.get("source_prefix"), changes.get("target_language"))
+        languages = self.languages_for((changes.get("source_language"), changes.get("target_language")))
+        given["source_language"], given["target_language"] = languages
         own = self.config.decoding.model_dump()
         own = {key: value for key, value in own.items() if not (key.startswith("sampling_") and "beam_size" in given)}
         settings = load_config([], flags={"decoding": own | given}).decoding
@@ -92,15 +118,18 @@ class LoadedModel:
     ) -> None:
         """Scoring needs memory by the square of a pair's length, and a host that runs out kills the process."""
         limit = most_tokens or max(self.config.decoding.max_scored_length, self.config.data.max_length)
+        positions = min(config.model.position_limit or limit + 1 for _, config in self._members)
+        bound, remedy = "--max_scored_length", ", or raise that limit if there is memory for it"
+        if positions <= limit:
+            limit, bound, remedy = positions, "the model's positions", ""
+        signs = 1 + self.tokenizers.opening_length
         for number, pair in enumerate(pairs, first_pair):
             for text, tokenizer in zip(pair, (self.tokenizers.source, self.tokenizers.target), strict=True):
-                if (
-                    len(text) >= limit // _MOST_TOKENS_A_CHARACTER
-                    and (length := len(tokenizer.encode([text])[0])) >= limit
-                ):
+                may_be_long = len(text) + signs >= limit // _MOST_TOKENS_A_CHARACTER
+                if may_be_long and (length := len(tokenizer.encode([text])[0]) + signs) > limit:
                     raise InputError(
-                        f"Pair {number} of {name} has {length + 1:,} tokens on one side, over --max_scored_length "
-                        f"({limit:,}). Split it into sentences, or raise that limit if there is memory for it."
+                        f"Pair {number} of {name} has {length:,} tokens on one side, over {bound} ({limit:,}). "
+                        f"Split it into sentences{remedy}."
                     )
 
 

@@ -11,6 +11,7 @@ from tfmp.data.packing import pack
 from tfmp.data.rows import Plane, rows_from_pairs
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.engines.base import Engine, Group, Tensor
+from tfmp.kernels.interface import tokens_a_chunk
 
 if TYPE_CHECKING:
     from tfmp.models.model import TranslationModel
@@ -30,7 +31,7 @@ class Scorer:
         self.before_batch: Callable[[], None] = lambda: None
         self._engine = engine
         self._width = width
-        self._token_budget = token_budget
+        self._token_budget = min(token_budget, tokens_a_chunk(models[0].target_vocab_size, 4) or token_budget)
 
         def score(weights: list[Group], rows: Tensor) -> Tensor:
             from tfmp.generate.predictor import Ensemble  # imports Keras, so after the engine

@@ -40,6 +40,12 @@ class SourceTags:
         end = found.end() if found else 0
         return prefix + line[:end], line[end:]
 
+    @property
+    def languages(self) -> list[str]:
+        """The choices, if each is the tag of a language."""
+        is_tag = [regex.fullmatch("|".join(_USUAL_TAGS), choice) for choice in self.choices]
+        return list(self.choices) if all(is_tag) else []
+
     def first_without_choice(self, lines: Iterable[str], prefix: str = "", first_line: int = 1) -> int | None:
         for number, line in enumerate(lines, first_line) if self.choices else ():
             if is_visible(line) and not any(choice in prefix + line for choice in self.choices):

@@ -23,7 +23,8 @@ from tfmp.kernels.interface import (
     Projections,
     Tensor,
 )
-from tfmp.kernels.reference import ReferenceKernels, activate, logits_of
+from tfmp.kernels.output_layer import logits_of, summed_loss
+from tfmp.kernels.reference import ReferenceKernels
 from tfmp.kernels.target import Target
 from tfmp.kernels.tensors import bias_or_zeros, flatten_rows, sum_over_rows, to_float32
 from tfmp.kernels.triton import activation as relu
@@ -51,13 +52,13 @@ class FusedKernels(ReferenceKernels):
     def in_fp8(self, history: AmaxHistory) -> Kernels:
         from tfmp.kernels.fp8.kernels import Fp8Kernels  # which builds on this class
 
-        return Fp8Kernels(self._launch, self._operations, history)
+        return Fp8Kernels(self._launch, self._operations, history).with_row_keys(self.row_keys)
 
     def projection(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
         return self.dense(x, layer, biased)
 
     def project_qkv(self, inputs: Projections, options: AttentionOptions) -> QKV:
-        if "attention" not in self._operations:
+        if "attention" not in self._operations or any(layer.adapter for _, layer in inputs):
             return QKV([self.dense(x, layer) for x, layer in inputs])
         parts, handover = self._project(inputs)
         biases = ops.concatenate([bias_or_zeros(layer.bias, layer.kernel.shape[1]) for _, layer in inputs])
@@ -122,7 +123,7 @@ class FusedKernels(ReferenceKernels):
         self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, dropout: Dropout | None
     ) -> Tensor:
         if "activation" not in self._operations:
-            return self.dense(activate(self.dense(x, inner), activation, dropout), outer, biased=False)
+            return self._plain_feed_forward(x, inner, outer, activation, dropout)
         noise, row_keys = noise_of(dropout, x.shape[0])
         operation = self._rectified(noise) if activation == RELU else self._smooth(activation, noise)
         bias = bias_or_zeros(inner.bias, inner.kernel.shape[1])
@@ -159,7 +160,7 @@ class FusedKernels(ReferenceKernels):
             return super().loss(hidden, output, labels, token_weights, smoothing)
         vocab_size = output.vocab_size
 
-        def forward(hidden: Tensor, table: Tensor, bias: Tensor | None, labels: Tensor, token_weights: Tensor) -> Any:
+        def forward(table: Tensor, bias: Tensor | None, hidden: Tensor, labels: Tensor, token_weights: Tensor) -> Any:
             logits = logits_of(hidden, OutputWeights(table, bias, vocab_size))
             launch = loss.forward_and_backward(logits, labels, token_weights, vocab_size, smoothing)
             losses, d_logits = self._launch(launch)
@@ -170,11 +171,10 @@ class FusedKernels(ReferenceKernels):
             hidden, table, bias, d_logits = saved
             d_hidden = ops.matmul(d_logits, ops.cast(table, hidden.dtype)) * ops.cast(upstream, hidden.dtype)
             d_table = bridge.dot(d_logits, hidden, 0, "float32") * upstream
-            return d_hidden, d_table, None if bias is None else sum_over_rows(d_logits) * upstream, None, None
+            return d_table, None if bias is None else sum_over_rows(d_logits) * upstream, d_hidden, None, None
 
-        labels, token_weights = ops.reshape(labels, (-1,)), ops.reshape(token_weights, (-1,))
-        summed = bridge.with_gradient(forward, backward)
-        return summed(flatten_rows(hidden), output.table, output.bias, labels, token_weights)[0]
+        by_token = ops.reshape(labels, (-1,)), ops.reshape(token_weights, (-1,))
+        return summed_loss(forward, backward, output, flatten_rows(hidden), by_token)
 
 
 def _whole_rows(launch: Launcher, settings: attention.Settings, count: int, handover: Handover) -> Any:

@@ -1,5 +1,6 @@
 """What a set of kernels is given and must do. It imports no framework."""
 
+import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ Tensor = Any
 
 # The dropout hash's odd constants with well-mixed bits: 2^32 over the golden ratio, and Chris Wellons's lowbias32 pair.
 SPREAD, MIX_1, MIX_2 = 0x9E3779B9, 0x7FEB352D, 0x846CA68B
+_SMALL_VOCABULARY, _CHUNK_BYTES = 2**16, 2**30
 
 
 @dataclass(frozen=True)
@@ -92,10 +94,21 @@ class NormWeights:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """LoRA: `dropout(x) @ down @ up` is added to a layer's output."""
+
+    down: Tensor
+    up: Tensor
+    dropout_rate: float = 0.0
+
+
+@dataclass(frozen=True)
 class DenseWeights:
     name: str
     kernel: Tensor
     bias: Tensor | None
+    adapter: Adapter | None = None
+    is_frozen: bool = False  # the kernel then has no more than 16 bits, in mixed precision
 
 
 @dataclass(frozen=True)
@@ -103,6 +116,14 @@ class OutputWeights:
     table: Tensor  # [padded vocabulary, hidden]
     bias: Tensor | None
     vocab_size: int  # ids from here up are padding, and get no probability
+    is_frozen: bool = False  # neither the table nor the bias needs a gradient
+
+
+def tokens_a_chunk(vocab_size: int, item_bytes: int) -> int | None:
+    """How many tokens' logits are held at once. None for a vocabulary whose logits weigh little beside the layers'."""
+    if vocab_size <= _SMALL_VOCABULARY:
+        return None
+    return 1 << max(4, (_CHUNK_BYTES // (vocab_size * item_bytes)).bit_length() - 1)
 
 
 # Inputs, each with its layer: one that gives the query, the key and the value, or the query's and then the others'.
@@ -114,6 +135,12 @@ class Kernels(ABC):
 
     leans_on_xla_fusion: bool  # whether there are passes around the matmuls for XLA to fold into them
     amax_history: AmaxHistory | None = None  # set in fp8
+    row_keys: Tensor | None = None  # for the adapters' dropout, which None turns off
+
+    def with_row_keys(self, row_keys: Tensor | None) -> "Kernels":
+        keyed = copy.copy(self)
+        keyed.row_keys = row_keys
+        return keyed
 
     @abstractmethod
     def dense(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor: ...

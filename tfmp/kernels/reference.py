@@ -19,11 +19,11 @@ from tfmp.kernels.interface import (
     Projections,
     Tensor,
 )
+from tfmp.kernels.output_layer import smoothed_loss
 from tfmp.kernels.tensors import (
     MASKED,
     add_bias,
     drop,
-    flatten_rows,
     project,
     scaled_where,
     shape_of,
@@ -43,19 +43,37 @@ class ReferenceKernels(Kernels):
 
     def dense(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
         product = project(x, layer.kernel)
-        return add_bias(product, layer.bias) if biased else product
+        return self._with_adapter(add_bias(product, layer.bias) if biased else product, x, layer)
+
+    def _with_adapter(self, product: Tensor, x: Tensor, layer: DenseWeights) -> Tensor:
+        if (adapter := layer.adapter) is None:
+            return product
+        if adapter.dropout_rate and self.row_keys is not None:
+            x = drop(x, Dropout(adapter.dropout_rate, self.row_keys, f"{layer.name}.lora"))
+        return product + project(project(x, adapter.down), adapter.up)
 
     def feed_forward(
         self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, dropout: Dropout | None
     ) -> Tensor:
+        if inner.adapter or outer.adapter:
+            return self._plain_feed_forward(x, inner, outer, activation, dropout)
         wide = add_bias(project(swap_rows_and_positions(x), inner.kernel), inner.bias)
         return swap_rows_and_positions(project(activate(wide, activation, _positions_first(dropout)), outer.kernel))
 
+    def _plain_feed_forward(
+        self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, dropout: Dropout | None
+    ) -> Tensor:
+        return self.dense(activate(self.dense(x, inner), activation, dropout), outer, biased=False)
+
     def projection(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
+        if layer.adapter:  # whose dropout needs the rows first
+            return self.dense(x, layer, biased)
         return swap_rows_and_positions(self.dense(swap_rows_and_positions(x), layer, biased))
 
     def project_qkv(self, inputs: Projections, options: AttentionOptions) -> QKV:
         """A matmul for each of the three, with the scale folded into the query's weights."""
+        if any(layer.adapter for _, layer in inputs):
+            return QKV([self.dense(x, layer) for x, layer in inputs])
         sizes = options.sizes(sum(layer.kernel.shape[1] for _, layer in inputs))
         projected: list[Tensor] = []
         for (x, layer), parts in zip(inputs, [sizes] if len(inputs) == 1 else [sizes[:1], sizes[1:]], strict=True):
@@ -262,56 +280,3 @@ def activate(x: Tensor, activation: Activation, dropout: Dropout | None) -> Tens
         return output, lambda upstream: scaled_where(output > 0, upstream, scale)
 
     return rectified(x)
-
-
-def logits_of(hidden: Tensor, output: OutputWeights) -> Tensor:
-    """[tokens, padded vocabulary], in the dtype of `hidden`."""
-    logits = ops.einsum("nd,vd->nv", flatten_rows(hidden), ops.cast(output.table, hidden.dtype))
-    return add_bias(logits, output.bias)
-
-
-def log_probabilities(hidden: Tensor, output: OutputWeights) -> Tensor:
-    return ops.log_softmax(without_padding(to_float32(logits_of(hidden, output)), output, MASKED), axis=-1)
-
-
-def smoothed_loss(
-    hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, smoothing: float
-) -> Tensor:
-    """The weighted sum of the tokens' losses."""
-    labels, token_weights = ops.reshape(labels, (-1, 1)), ops.reshape(token_weights, (-1, 1))
-    spread = smoothing / output.vocab_size
-    logit_sums = ops.stop_gradient(_logit_sums(hidden, output))  # their gradient is part of the one below
-
-    @ops.custom_gradient
-    def summed(logits: Tensor) -> Any:
-        real = without_padding(to_float32(logits), output, MASKED)
-        largest = ops.max(real, axis=-1, keepdims=True)
-        log_total = largest + ops.log(ops.sum(ops.exp(real - largest), axis=-1, keepdims=True))
-        of_labels = to_float32(ops.take_along_axis(logits, labels, axis=1))
-        losses = log_total - (1 - smoothing) * of_labels - spread * logit_sums
-
-        def gradient(upstream: Tensor) -> Tensor:
-            wanted = ops.where(ops.equal(_ids(output), labels), 1 - smoothing + spread, spread)
-            d_logits = ops.exp(real - log_total) - without_padding(wanted, output, 0.0)
-            return ops.cast(d_logits * (token_weights * upstream), logits.dtype)
-
-        return ops.sum(losses * token_weights), gradient
-
-    return summed(logits_of(hidden, output))
-
-
-def _logit_sums(hidden: Tensor, output: OutputWeights) -> Tensor:
-    """Each token's sum over the real vocabulary, from the table's sum, which saves a pass over the logits."""
-    table_sum = ops.sum(output.table[: output.vocab_size], axis=0)
-    sums = ops.sum(to_float32(flatten_rows(hidden)) * table_sum, axis=-1, keepdims=True)
-    return sums if output.bias is None else sums + ops.sum(output.bias[: output.vocab_size])
-
-
-def without_padding(x: Tensor, output: OutputWeights, filler: float) -> Tensor:
-    if output.vocab_size == output.table.shape[0]:
-        return x
-    return ops.where(_ids(output) < output.vocab_size, x, filler)
-
-
-def _ids(output: OutputWeights) -> Tensor:
-    return ops.arange(output.table.shape[0], dtype="int32")[None, :]

@@ -28,6 +28,8 @@ def rotate(x: Tensor, positions: Tensor, head_size: int, base: float) -> Tensor:
 
 
 class _Attention(Block):
+    kind = "attention"
+
     def __init__(self, name: str, policy: str, config: ModelConfig) -> None:
         super().__init__(name, policy, config, config.attention_size)
         self.options = AttentionOptions(config.heads, config.key_value_heads, config.attention_scale)
@@ -67,7 +69,7 @@ class SelfAttention(_Attention):
     def __init__(self, name: str, policy: str, config: ModelConfig, causal: bool) -> None:
         super().__init__(name, policy, config)
         self.causal = causal
-        self.qkv = self.new_dense("qkv", config.hidden_size, config.attention_size + 2 * config.key_size)
+        self.qkv = self.new_dense("qkv", config.hidden_size, (config.attention_size, config.key_size, config.key_size))
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:
         if self.settings.rotary_theta:
@@ -138,7 +140,7 @@ class CrossAttention(_Attention):
     def __init__(self, name: str, policy: str, config: ModelConfig) -> None:
         super().__init__(name, policy, config)
         self.query = self.new_dense("query", config.hidden_size, config.attention_size)
-        self.key_value = self.new_dense("key_value", config.hidden_size, 2 * config.key_size)
+        self.key_value = self.new_dense("key_value", config.hidden_size, (config.key_size, config.key_size))
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:
         inputs = [(x, self.query.values()), (rows.memory, self.key_value.values())]

@@ -1,21 +1,25 @@
 """Layers that own weights. A weight's name is its key in a checkpoint."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
 from tfmp.config import ModelConfig
-from tfmp.kernels.interface import DenseWeights, NormWeights, Tensor
+from tfmp.config.schema import LoraConfig
+from tfmp.kernels.interface import Adapter, DenseWeights, NormWeights, Tensor
 from tfmp.layers.context import INFERENCE, Pass
+from tfmp.layers.lora import factor_specs, new_rows_name
 from tfmp.layers.weights import WeightSpec, glorot_uniform, ones
 
 
 def add_weight(layer: keras.layers.Layer, name: str, spec: WeightSpec) -> Any:
     """Values come from `initial_weights`. No autocast: kernels cast only what they multiply."""
     weight = layer.add_weight(shape=spec.shape, initializer="zeros", name=name, autocast=False)
-    weight.spec = spec
+    weight.spec, weight.is_frozen = spec, False
     return weight
 
 
@@ -29,14 +33,34 @@ class NamedLayer(keras.layers.Layer):
 
 
 class Dense(NamedLayer):
-    def __init__(self, name: str, policy: str, inputs: int, outputs: int, has_bias: bool) -> None:
+    def __init__(self, name: str, policy: str, inputs: int, outputs: int | Sequence[int], has_bias: bool) -> None:
+        """Several `outputs` are layers that lie side by side in one matrix. LoRA adapts each on its own."""
         super().__init__(name, policy)
-        matrix = WeightSpec((inputs, outputs), glorot_uniform, is_decayed=True, is_dense_matrix=True)
+        self.parts = (outputs,) if isinstance(outputs, int) else tuple(outputs)
+        matrix = WeightSpec((inputs, sum(self.parts)), glorot_uniform, is_decayed=True, is_dense_matrix=True)
         self.kernel = self.new_weight("kernel", matrix)
-        self.bias = self.new_weight("bias", WeightSpec((outputs,))) if has_bias else None
+        self.bias = self.new_weight("bias", WeightSpec((sum(self.parts),))) if has_bias else None
+        self.lora: LoraConfig | None = None
+
+    def add_adapter(self, lora: LoraConfig) -> None:
+        specs = factor_specs(self.kernel.name, self.kernel.shape[0], self.parts, lora.rank)
+        self.lora, self.factors = lora, [add_weight(self, name, spec) for name, spec in specs.items()]
 
     def values(self) -> DenseWeights:
-        return DenseWeights(self.name, self.kernel.value, None if self.bias is None else self.bias.value)
+        bias = None if self.bias is None else self.bias.value
+        return DenseWeights(self.name, self.kernel.value, bias, self._adapter(), self.kernel.is_frozen)
+
+    def _adapter(self) -> Adapter | None:
+        """The parts' adapters as one, with zeros where one would reach another's outputs."""
+        if self.lora is None:
+            return None
+        downs, ups = ([factor.value for factor in self.factors[first::2]] for first in (0, 1))
+        bounds = itertools.pairwise(itertools.accumulate(self.parts, initial=0))
+        ups = [
+            ops.pad(up, [(0, 0), (start, sum(self.parts) - stop)])
+            for up, (start, stop) in zip(ups, bounds, strict=True)
+        ]
+        return Adapter(ops.concatenate(downs, axis=1), ops.concatenate(ups) * self.lora.scale, self.lora.dropout)
 
     def call(self, x: Tensor, run: Pass = INFERENCE, biased: bool = True) -> Tensor:
         return run.kernels.dense(x, self.values(), biased)
@@ -58,7 +82,18 @@ class Embedding(NamedLayer):
         super().__init__(name, policy)
         self.table = self.new_weight("table", spec)
         self.scale = math.sqrt(config.hidden_size) if config.scale_embeddings else 1.0
+        self.new_rows: Any = None
+
+    def add_adapter(self, rows: range) -> None:
+        spec = WeightSpec((len(rows), self.table.shape[1]))
+        self.new_rows, self._first_row = add_weight(self, new_rows_name(self.table.name, rows.start), spec), rows.start
+
+    def values(self) -> Tensor:
+        if self.new_rows is None:
+            return self.table.value
+        after = self.table.shape[0] - self._first_row - self.new_rows.shape[0]
+        return self.table.value + ops.pad(self.new_rows.value, [(self._first_row, after), (0, 0)])
 
     def call(self, ids: Tensor) -> Tensor:
         """In float32: a 16-bit gather's gradient is a slow scatter that sums in 16 bits."""
-        return ops.take(self.table.value, ids, axis=0) * self.scale
+        return ops.take(self.values(), ids, axis=0) * self.scale

@@ -8,6 +8,7 @@ from tfmp.layers.stack import Block
 
 
 class FeedForward(Block):
+    kind = "feed_forward"
     input_role = "inner"
 
     def __init__(self, name: str, policy: str, config: ModelConfig) -> None:
@@ -17,7 +18,7 @@ class FeedForward(Block):
                 "tfmp.models.Transformer, or add a `feed_forward` property with a tfmp.models.FeedForwardConfig."
             )
         super().__init__(name, policy, config, own.size)
-        self.inner = self.new_dense("inner", config.hidden_size, own.size * (1 + own.is_gated))
+        self.inner = self.new_dense("inner", config.hidden_size, (own.size,) * (1 + own.is_gated))
         self._activation, self._rate = Activation(own.activation, own.is_gated), own.dropout
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:

@@ -1,4 +1,4 @@
-"""Tells a Transformer where tokens stand: by sinusoids on its input, or by a learnt bias on its attention scores."""
+"""Tells a Transformer where tokens stand: by a table on its input, or by a learnt bias on its attention scores."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from tfmp.kernels.interface import Tensor
-from tfmp.kernels.sinusoids import position_table, waves
+from tfmp.kernels.sinusoids import UNUSED_POSITIONS, position_table, waves
 from tfmp.kernels.tensors import to_float32
 from tfmp.layers.core import NamedLayer
 from tfmp.layers.weights import WeightSpec, unit_rows
@@ -21,6 +21,18 @@ def sinusoids(positions: Tensor, length: Any, size: int, kind: str) -> Tensor:
     frequencies, is_cosine, first = waves(size, kind)
     angles = to_float32(positions + first)[..., None] * frequencies.astype(np.float32)
     return ops.where(is_cosine, ops.cos(angles), ops.sin(angles))
+
+
+class LearnedPositions(NamedLayer):
+    def __init__(self, name: str, policy: str, length: int, size: int) -> None:
+        super().__init__(name, policy)
+        self.table = self.new_weight("table", WeightSpec((UNUSED_POSITIONS + length, size), unit_rows, is_decayed=True))
+
+    def call(self, positions: Tensor) -> Tensor:
+        """NaN past the table's end, where a GPU's gather would give zeros or another row."""
+        rows, last = positions + UNUSED_POSITIONS, self.table.shape[0] - 1
+        found = ops.take(self.table.value, ops.minimum(rows, last), axis=0)
+        return ops.where(rows[..., None] <= last, found, math.nan)
 
 
 def distance_buckets(buckets: int, longest: int, looks_ahead: bool) -> np.ndarray:

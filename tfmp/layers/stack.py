@@ -2,20 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import keras
+from keras import ops
 
 from tfmp.config.model import BlockSize, ModelConfig
+from tfmp.config.schema import LoraConfig
 from tfmp.kernels.fp8 import Neighbours
 from tfmp.kernels.interface import Tensor
-from tfmp.kernels.tensors import shape_of
+from tfmp.kernels.reference import normalize
+from tfmp.kernels.sinusoids import SINUSOIDS
+from tfmp.kernels.tensors import drop, shape_of
 from tfmp.layers.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
 from tfmp.layers.core import Dense, NamedLayer, Norm
+from tfmp.layers.positions import LearnedPositions, sinusoids
 
 
 class Block(NamedLayer):
     """A residual branch, less the bias of its `last` layer: the stack adds that, with dropout and the norm."""
 
+    kind = ""  # by which `train.lora.targets` may name it, beside the last part of its name
     # Of the one dense layer that reads the block's input. Stating it promises that nothing else reads that, and that
     # the result is `last`'s as it is. In fp8, the norms then hand those two layers their tensors already scaled.
     input_role: str | None = None
@@ -32,8 +39,16 @@ class Block(NamedLayer):
         self.norm = Norm(f"{name}.norm", policy, config)
         self.last = self.new_dense("output", inner_size, config.hidden_size)
 
-    def new_dense(self, role: str, inputs: int, outputs: int) -> Dense:
+    def new_dense(self, role: str, inputs: int, outputs: int | Sequence[int]) -> Dense:
         return Dense(f"{self.name}.{role}", self.dtype_policy.name, inputs, outputs, self.settings.bias)
+
+    def dense_layers(self) -> list[Dense]:
+        return [layer for layer in self._flatten_layers() if isinstance(layer, Dense)]
+
+    def add_adapters(self, lora: LoraConfig) -> None:
+        for layer in self.dense_layers():
+            layer.add_adapter(lora)
+        self.input_role = None  # they read the input too, and add to the result
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:
         raise NotImplementedError
@@ -61,6 +76,8 @@ class Block(NamedLayer):
             saved=hidden + sum(outputs for _, outputs in dense) + inner,
             attends=self.attention_flops(1) > 0,
             dense_widths=tuple(width for shape in dense for width in shape),
+            names=(self.name.split(".", 2)[-1], self.kind),
+            weights_a_rank=sum(each.kernel.shape[0] + part for each in self.dense_layers() for part in each.parts),
         )
 
 
@@ -68,11 +85,26 @@ class Stack(NamedLayer):
     def __init__(self, name: str, policy: str, config: ModelConfig, blocks: Sequence[Block]) -> None:
         super().__init__(name, policy)
         self.position_bias = config.position_bias(f"{name}.position_bias", policy, looks_ahead=name == "encoder")
+        self.positions = self.embedding_norm = None
+        if config.position_limit:
+            self.positions = LearnedPositions(f"{name}.positions", policy, config.position_limit, config.hidden_size)
+        if config.embedding_norm:
+            self.embedding_norm = Norm(f"{name}.embedding.norm", policy, config)
         self.blocks = list(blocks)
-        self.dropout_rate = config.dropout
+        self.settings = config
         self.final_norm = None
         if config.is_pre_norm:
             self.final_norm = Norm(f"{name}.norm", policy, config)
+
+    def input_from(self, x: Tensor, positions: Tensor, length: Any, run: Pass, site: str) -> Tensor:
+        """From float32 embeddings, at positions below `length`."""
+        if (kind := self.settings.position_encoding) in SINUSOIDS:
+            x = x + sinusoids(positions, length, self.settings.hidden_size, str(kind))
+        if self.positions is not None:
+            x = x + self.positions(positions)
+        if self.embedding_norm is not None:
+            x = normalize(x, self.embedding_norm.values())
+        return ops.cast(drop(x, run.dropout(self.settings.dropout, site)), self.compute_dtype)
 
     def call(self, x: Tensor, rows: Rows) -> Tensor:
         if self.position_bias is not None:
@@ -101,7 +133,7 @@ class Stack(NamedLayer):
             residual, x = run.kernels.first_norm(x, first)
         for block, norm in zip(self.blocks, norms, strict=True):
             branch = apply(block, x)
-            dropout = run.dropout(self.dropout_rate, block.last.name)
+            dropout = run.dropout(self.settings.dropout, block.last.name)
             total, x = run.kernels.add_norm(residual, branch, block.last.values().bias, dropout, norm)
             residual = x if self.final_norm is None else total
         return x

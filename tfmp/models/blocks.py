@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from tfmp.config.families import BUILT_IN, code_digest
 from tfmp.config.model import BlockSize, ModelConfig
+from tfmp.config.schema import TrainConfig
 from tfmp.errors import InputError
 from tfmp.foreign_code import quoting
 
@@ -46,6 +47,24 @@ def layer_sizes(model: ModelConfig) -> dict[str, Sequence[BlockSize]]:
     if key not in _measured:
         _measured[key] = measured_sizes(model)
     return _measured[key]
+
+
+def adapted_blocks(model: ModelConfig, train: TrainConfig) -> dict[str, BlockSize]:
+    """Those that get LoRA's adapters, by their names. `train.freeze` keeps a block from them."""
+    if train.lora is None:
+        return {}
+    blocks = {f"{name}.{size.names[0]}": size for name, layer in layer_sizes(model).items() for size in layer}
+    known = sorted({name for size in blocks.values() for name in size.names if name})
+    targets = {target.lower() for target in train.lora.targets} or set(known)
+    chosen = {name: size for name, size in blocks.items() if targets & set(size.names)}
+    if (unknown := sorted(targets - {*known, "attention", "feed_forward"})) or not chosen:
+        raise InputError(
+            f"`train.lora.targets` has {(unknown or sorted(targets))[0]!r}, and the model has no such block. "
+            f"Use any of: {', '.join(known)}."
+        )
+    if not (chosen := {name: size for name, size in chosen.items() if not train.freezes(f"{name}.")}):
+        raise InputError("`train.freeze` leaves no block for `train.lora` to adapt. Remove one of its prefixes.")
+    return chosen
 
 
 def measured_sizes(model: ModelConfig) -> dict[str, Sequence[BlockSize]]:

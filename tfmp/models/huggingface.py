@@ -1,8 +1,9 @@
 """What converts a model of `transformers`, in both directions: its JSON files, its tokenizer and its weights' names."""
 
 import json
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -14,12 +15,33 @@ from tfmp.config.families import BUILT_IN, find_family
 from tfmp.config.model import ModelConfig
 from tfmp.data.readers.opening import unreadable
 from tfmp.data.token_table import TokenTable
-from tfmp.data.tokenizer import Tokenizers, Vocabulary, load_piece_model, padded_vocabulary
+from tfmp.data.tokenizer import Tokenizers, Vocabulary, load_piece_model, padded_vocabulary, piece_messages
 from tfmp.errors import InputError
 
-Arrays = dict[str, np.ndarray]
+_BLOCK_VALUES = 2**22
 Model = TypeVar("Model", bound=ModelConfig)
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A weight in a model's files. It is read when it is needed, and a large one a few rows at a time."""
+
+    shape: tuple[int, ...]
+    read: Callable[[slice], np.ndarray]  # those rows, in float32
+
+    def whole(self) -> np.ndarray:
+        return self.read(slice(0, self.shape[0]))
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        step = max(1, _BLOCK_VALUES // max(1, math.prod(self.shape[1:])))
+        return (self.read(slice(start, min(start + step, self.shape[0]))) for start in range(0, self.shape[0], step))
+
+    def equals(self, other: "StoredTensor") -> bool:
+        return self.shape == other.shape and all(map(np.array_equal, self.blocks(), other.blocks()))
+
+
+Stored = Mapping[str, StoredTensor]
 
 
 class HuggingFaceFile(BaseModel):
@@ -37,7 +59,13 @@ class TokenizerConfig(HuggingFaceFile):
     eos_token: str | AddedToken = "</s>"
     pad_token: str | AddedToken = "<pad>"
     added_tokens_decoder: dict[int, AddedToken] = {}
+    tokenizer_class: str | None = None
     extra_ids: int = 100  # T5's
+    add_prefix_space: bool | None = False  # BART's
+    legacy_behaviour: bool = False  # NLLB's
+    language_codes: str | None = None  # M2M-100's
+    src_lang: str | None = None  # these two are those of any model that is told its languages
+    tgt_lang: str | None = None
     separate_vocabs: bool = False  # this and the rest are Marian's
     source_lang: str | None = None
     target_lang: str | None = None
@@ -71,6 +99,8 @@ def read_file(path: Path) -> bytes:
 
 def read_piece_model(path: Path) -> bytes:
     load_piece_model(content := read_file(path), str(path))
+    if not piece_messages().ModelProto.FromString(content).HasField("normalizer_spec"):  # which follows the pieces
+        raise InputError(f"{path} is cut short. Download it again.")
     return content
 
 
@@ -112,13 +142,21 @@ class Weight:
     is_transposed: bool = False  # a linear layer's matrix is [outputs, inputs] there
     token_axis: int | None = None  # of `shape`, if it has an entry for each token; tfmp's has those first, and padded
 
-    def joined(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+    @property
+    def our_shape(self) -> tuple[int, ...]:
+        if self.token_axis is not None:
+            return (padded_vocabulary(self.shape[self.token_axis]), *self.shape[self.token_axis + 1 :])
+        *first, last = self.shape[::-1] if self.is_transposed else self.shape
+        return (*first, last * len(self.hf))
+
+    def joined(self, parts: Sequence[StoredTensor]) -> Iterator[np.ndarray]:
+        """A few rows at a time."""
         if self.token_axis is None:
-            return np.concatenate([part.T if self.is_transposed else part for part in parts], axis=-1)
-        rows = parts[0].reshape(self.shape[self.token_axis :])
-        padded = np.zeros((padded_vocabulary(len(rows)), *rows.shape[1:]), np.float32)
-        padded[: len(rows)] = rows
-        return padded
+            yield np.concatenate([part.whole().T if self.is_transposed else part.whole() for part in parts], axis=-1)
+            return
+        rows, *rest = self.our_shape
+        yield from (block.reshape(-1, *rest) for block in parts[0].blocks())
+        yield np.zeros((rows - self.shape[self.token_axis], *rest), np.float32)
 
     def split(self, whole: np.ndarray) -> list[np.ndarray]:
         if self.token_axis is not None:
@@ -160,7 +198,14 @@ def tables(names: Mapping[str, Sequence[str]], model: ModelConfig, vocabulary: V
 
 
 def token_table(
-    tokens: Mapping[int, str], size: int, start_id: int, end_id: int, unknown: str, tags: Sequence[str], folder: Path
+    tokens: Mapping[int, str],
+    size: int,
+    start_id: int,
+    end_id: int,
+    unknown: str,
+    tags: Sequence[str],
+    folder: Path,
+    **others: Any,
 ) -> TokenTable:
     """With a token for each of the model's `size` ids, since even those that no text gives take some probability."""
     if beyond := [index for index in (*tokens, start_id, end_id) if not 0 <= index < size]:
@@ -169,7 +214,9 @@ def token_table(
             "Give the tokenizer that belongs to this model, or call `resize_token_embeddings` before saving it."
         )
     listed = tuple(tokens.get(index, f"<unused_{index}>") for index in range(size))
-    table = TokenTable(tokens=listed, start=listed[start_id], end=listed[end_id], unknown=unknown, tags=tuple(tags))
+    table = TokenTable(
+        tokens=listed, start=listed[start_id], end=listed[end_id], unknown=unknown, tags=tuple(tags), **others
+    )
     if problem := table.problem():
         raise InputError(f"The tokenizer of {folder} {problem}. Download its files again.")
     return table
@@ -177,7 +224,7 @@ def token_table(
 
 @dataclass(frozen=True)
 class TheirTokenizer:
-    models: dict[str, bytes]  # SentencePiece's, by their names in a run directory
+    models: dict[str, bytes]  # what splits the text, by their names in a run directory
     source: TokenTable
     target: TokenTable
 
@@ -187,9 +234,14 @@ class Converter(ABC, Generic[Model]):
     title: str
     architecture: str
     fixed: ClassVar[dict[str, Any]]  # the keys of `model` that that model has no setting for
+    is_trained_on_sentences = True  # and not on whole documents
+
+    def full_name(self, name: str) -> str:
+        """Of a stored weight, as `weights` spells it."""
+        return name
 
     @abstractmethod
-    def read_settings(self, folder: Path, weights: Arrays) -> dict[str, Any]:
+    def read_settings(self, folder: Path, weights: Stored) -> dict[str, Any]:
         """The keys of `model`, beside the fixed ones."""
 
     @abstractmethod
@@ -200,7 +252,7 @@ class Converter(ABC, Generic[Model]):
         """The table of names."""
 
     @abstractmethod
-    def unused(self, model: Model, weights: Arrays) -> list[str]:
+    def unused(self, model: Model, weights: Stored) -> list[str]:
         """The stored weights that `transformers` ignores too, or that follow from the config."""
 
     @abstractmethod

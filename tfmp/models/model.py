@@ -9,21 +9,20 @@ from keras import ops
 
 from tfmp.config.families import stored_model
 from tfmp.config.model import ModelConfig
+from tfmp.config.schema import TrainConfig
 from tfmp.data.rows import Plane
 from tfmp.data.tokenizer import Vocabulary
 from tfmp.kernels.fp8 import Neighbours
 from tfmp.kernels.interface import Kernels, OutputWeights, Tensor
-from tfmp.kernels.reference import log_probabilities
-from tfmp.kernels.sinusoids import SINUSOIDS
-from tfmp.kernels.tensors import MASKED, drop, shape_of, to_float32
+from tfmp.kernels.output_layer import log_probabilities
+from tfmp.kernels.tensors import MASKED, shape_of, to_float32
 from tfmp.layers.attention import cache_rows, past_rows
 from tfmp.layers.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
 from tfmp.layers.core import Embedding, add_weight
-from tfmp.layers.positions import sinusoids
 from tfmp.layers.stack import Stack
 from tfmp.layers.weights import WeightSpec, vocabulary_specs
 from tfmp.models import rdrop
-from tfmp.models.blocks import build_layers
+from tfmp.models.blocks import adapted_blocks, build_layers
 from tfmp.precisions import PRECISIONS
 
 # In `DecodeState.hypotheses`: for each position, the beam whose slot of the cache this hypothesis descends from,
@@ -61,6 +60,21 @@ class TranslationModel(keras.Model):
 
         self.encoder, self.decoder = stack("encoder"), stack("decoder")
         self.built = True
+
+    def add_adapters(self, train: TrainConfig) -> None:
+        assert train.lora is not None
+        chosen = adapted_blocks(self.settings, train)
+        for block in (*self.encoder.blocks, *self.decoder.blocks):
+            if block.name in chosen:
+                block.add_adapters(train.lora)
+        tables = (self.source_embedding, self.target_embedding, self.output_embedding)
+        for table in filter(None, tables) if train.lora.new_tokens else ():
+            size = self.source_vocab_size if table is self.source_embedding else self.target_vocab_size
+            table.add_adapter(range(max(0, size - (train.lora.new_tokens or 0)), size))
+
+    def freeze(self, names: Collection[str]) -> None:
+        for weight in self.weights:
+            weight.is_frozen = weight.name in names
 
     def using(self, weights: Mapping[str, Tensor]) -> keras.StatelessScope:
         """Within this scope the model computes with `weights`, as a pure function of them."""
@@ -100,6 +114,7 @@ class TranslationModel(keras.Model):
         if rdrop_weight:
             rows, dropout_keys = rdrop.both_passes(rows, dropout_keys)
             token_weight = token_weight / 2
+        kernels = kernels.with_row_keys(dropout_keys)
         hidden, output = self._hidden(rows, Pass(kernels, dropout_keys, recompute)), self.output_layer()
         weights = to_float32(_plane(rows, Plane.TARGET_SEGMENTS) > 0) * token_weight
         loss = kernels.loss(hidden, output, _plane(rows, Plane.TARGET_IDS), weights, smoothing)
@@ -125,7 +140,7 @@ class TranslationModel(keras.Model):
     def encode(self, source: tuple[Tensor, ...], run: Pass) -> Tensor:
         ids, segments, positions = source
         embedding = self.target_embedding if self.source_embedding is None else self.source_embedding
-        x = self._embed(embedding(ids), positions, shape_of(ids)[1], run, "source")
+        x = self.encoder.input_from(embedding(ids), positions, shape_of(ids)[1], run, "source")
         return self.encoder(x, rows=Rows(run, segments, positions))
 
     def start_decoding(self, sizes: DecodeSizes) -> DecodeState:
@@ -172,36 +187,36 @@ class TranslationModel(keras.Model):
             cache_bias=ops.reshape(bias, (*shape_of(bias)[:3], sizes.capacity * bias.shape[-1])),
             past_rows=past_rows(ancestors, sizes, heads, kv_heads) if gathers else None,
         )
-        x = self._embed(self.target_embedding(ids), positions[:, None], sizes.capacity, INFERENCE, "target")
+        x = self.decoder.input_from(self.target_embedding(ids), positions[:, None], sizes.capacity, INFERENCE, "target")
         return log_probabilities(self._scaled(self.decoder.decode(x, step)), self.output_layer()), state
 
     def output_layer(self) -> OutputWeights:
         embedding = self.target_embedding if self.output_embedding is None else self.output_embedding
         bias = None if self.output_bias is None else self.output_bias.value
-        return OutputWeights(embedding.table.value, bias, self.target_vocab_size)
+        is_frozen = all(weight.is_frozen for weight in (*embedding.weights, self.output_bias) if weight is not None)
+        return OutputWeights(embedding.values(), bias, self.target_vocab_size, is_frozen)
 
-    def training_flops(self, width: int, frozen: Collection[str] = ()) -> tuple[float, float]:
+    def training_flops(self, width: int) -> tuple[float, float]:
         """Matmul FLOPs, forward and backward, for a source token and for a target token.
 
         A frozen matrix gets no gradient, and nothing is differentiated below the first weight that is trained.
         """
 
         def trains(layer: Any) -> bool:
-            return layer is not None and any(weight.name not in frozen for weight in layer.weights)
+            return layer is not None and not all(weight.is_frozen for weight in layer.weights)
 
         flops = {"encoder": 0, "decoder": 0}
         is_trained_below: dict[str, bool] = {}
         for stack, embedding in ((self.encoder, self.source_embedding), (self.decoder, None)):
-            is_reached = trains(self.target_embedding if embedding is None else embedding) or trains(
-                stack.position_bias
-            )
+            table = self.target_embedding if embedding is None else embedding
+            is_reached = any(map(trains, (table, stack.position_bias, stack.positions, stack.embedding_norm)))
             for block in stack.blocks:
                 on_source = {w.name for w in getattr(block, block.source_role).weights} if block.source_role else set()
                 is_reached = is_reached or trains(block) or (bool(on_source) and is_trained_below["encoder"])
                 flops[stack.name] += block.attention_flops(width) * (1 + 2 * is_reached)
                 for weight in (weight for weight in block.weights if len(weight.shape) > 1):
                     side = "encoder" if weight.name in on_source else stack.name
-                    passes = 1 + (weight.name not in frozen) + is_trained_below.get(side, is_reached)
+                    passes = 1 + (not weight.is_frozen) + is_trained_below.get(side, is_reached)
                     flops[side] += 2 * weight.spec.size * passes
             is_trained_below[stack.name] = is_reached or trains(stack.final_norm)
         output = self.target_embedding if self.output_embedding is None else self.output_embedding
@@ -232,18 +247,13 @@ class TranslationModel(keras.Model):
     def _decode(self, target: tuple[Tensor, ...], memory: Tensor, memory_segments: Tensor, run: Pass) -> Tensor:
         labels, segments, positions = target
         ids = ops.where(positions > 0, ops.roll(labels, 1, axis=1), self.start_id)
-        x = self._embed(self.target_embedding(ids), positions, shape_of(ids)[1], run, "target")
+        x = self.decoder.input_from(self.target_embedding(ids), positions, shape_of(ids)[1], run, "target")
         return self._scaled(self.decoder(x, rows=Rows(run, segments, positions, memory, memory_segments)))
 
     def _scaled(self, hidden: Tensor) -> Tensor:
         if not self.settings.scale_output:
             return hidden
         return ops.cast(to_float32(hidden) * self.settings.hidden_size**-0.5, hidden.dtype)
-
-    def _embed(self, x: Tensor, positions: Tensor, length: Any, run: Pass, site: str) -> Tensor:
-        if (kind := self.settings.position_encoding) in SINUSOIDS:
-            x = x + sinusoids(positions, length, self.settings.hidden_size, str(kind))
-        return ops.cast(drop(x, run.dropout(self.settings.dropout, site)), self.compute_dtype)
 
 
 def unpacked(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -83,7 +83,7 @@ def _origin(training_step: TrainingStep, batch: Batch, loss_scale: float) -> str
     """A step that is not finite changes no weight, so its batch can be run again. This machine's part is."""
     engine, task = training_step.engine, training_step.task
     with engine.explaining_memory_errors(""):
-        weights = training_step.trainer.group("weights")
+        weights = training_step.weights()
         for stack in batch.stacks:
             for place in np.ndindex(tree.flatten(stack)[0].shape[:2]):
                 micro_batch = tree.map_structure(operator.itemgetter(place), stack)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 from keras import ops
@@ -28,13 +28,11 @@ class Optimizer:
     def uses_muon(self, name: str) -> bool:
         return self._settings.name == "muon" and self._specs[name].is_dense_matrix
 
-    def initial_state(self, stored: dict[str, Arrays], frozen: Collection[str] = ()) -> State:
+    def initial_state(self, weights: Arrays, stored: dict[str, Arrays]) -> State:
         """Keeps what `stored` has of the state that these settings need, and starts the rest afresh."""
-        weights = stored["weights"]
         state = {"weights": weights}
-        trained = [name for name in weights if name not in frozen]
-        by_muon = list(filter(self.uses_muon, trained))
-        by_adam = [name for name in trained if name not in by_muon]
+        by_muon = list(filter(self.uses_muon, weights))
+        by_adam = [name for name in weights if name not in by_muon]
         for moment, names in {"adam_mean": by_adam, "adam_square": by_adam, _MUON_MOMENTUM: by_muon}.items():
             kept = stored.get(moment, {})
             if names:
@@ -42,11 +40,12 @@ class Optimizer:
                     name: kept[name] if name in kept else np.zeros(weights[name].shape, np.float32) for name in names
                 }
         if self._settings.ema_decay:
-            state["ema"] = stored.get("ema") or {name: w.copy() for name, w in weights.items()}
+            kept = stored.get("ema", {})
+            state["ema"] = {name: kept[name] if name in kept else w.copy() for name, w in weights.items()}
         return state | {"scalars": {"updates": np.asarray(stored.get("scalars", {}).get("updates", 0), np.float32)}}
 
     def apply(self, state: State, gradients: Group, norm: Tensor, rate: Tensor) -> State:
-        """The entries that change. A weight that has no gradient is frozen."""
+        """The entries that change."""
         settings, updates = self._settings, state["scalars"]["updates"] + 1
         shrink = settings.clip_norm / ops.maximum(norm, settings.clip_norm) if settings.clip_norm else 1.0
         step_size = rate * ops.sqrt(_one_less_power(settings.beta2, updates)) / _one_less_power(settings.beta1, updates)

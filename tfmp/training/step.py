@@ -11,7 +11,7 @@ from keras import ops
 
 from tfmp.checkpoints.store import Arrays
 from tfmp.data.stream import Cursor
-from tfmp.engines.base import LOSS, WORKING_COPIES, CompilerOptions, Engine, Group, Layout, Shape, State, Tensor
+from tfmp.engines.base import FROZEN, LOSS, WORKING_COPIES, CompilerOptions, Engine, Group, Layout, Shape, State, Tensor
 from tfmp.engines.runtime import Runtime
 from tfmp.engines.summing import shapes_of
 from tfmp.kernels.bridges import bridge
@@ -54,9 +54,15 @@ class TrainingProgram:
         state["scalars"] = state.get("scalars", {}) | scale
         if task.fp8_layers:
             state["fp8"] = initial_history(len(task.fp8_layers), (stored or {}).get("fp8"))
-        elif task.copied and task.policy.compute_dtype != "float32":
-            copied = {name: state["weights"][name] for name in task.copied}
-            state[WORKING_COPIES] = working_copies(copied, task.policy.compute_dtype)
+        if task.policy.compute_dtype != "float32":
+
+            def in_16_bits(group: Arrays) -> Arrays:
+                return working_copies({n: group[n] for n in task.copied if n in group}, task.policy.compute_dtype)
+
+            if FROZEN in state:
+                state[FROZEN] = state[FROZEN] | in_16_bits(state[FROZEN])
+            if not task.fp8_layers and (copies := in_16_bits(state["weights"])):
+                state[WORKING_COPIES] = copies
         return state
 
     def differentiated(self, state: State) -> Group:
@@ -73,7 +79,8 @@ class TrainingProgram:
         task, kernels = self.task, self.kernels
         if task.fp8_layers:
             kernels = kernels.in_fp8(AmaxHistory(weights[_AMAX], task.fp8_layers, task.fp8_neighbours))
-        state = state | {"weights": with_values_of(state.get(WORKING_COPIES, {}), state["weights"] | weights)}
+        weights = with_values_of(state.get(WORKING_COPIES, {}), state["weights"] | weights)
+        state = state | {"weights": state.get(FROZEN, {}) | weights}
         return task.loss(state, micro_batch, scalars, self.scaler.scale(state["scalars"]), kernels)
 
     def update(self, state: State, sums: Group, scalars: Tensor) -> tuple[State, Tensor]:
@@ -117,8 +124,13 @@ class TrainingStep:
     def __init__(self, engine: Engine, task: Task, stored: dict[str, Arrays] | None = None) -> None:
         self.engine, self.task = engine, task
         self.program = TrainingProgram(task, engine.runtime, task.kernel_choice.build())
-        self.trainer = engine.trainer(self.program, self.program.initial_state(stored))
+        state = self.program.initial_state(stored)
+        self.trainer, self._has_frozen = engine.trainer(self.program, state), FROZEN in state
         self.batches_ahead = min(_MOST_AHEAD, max(3, _BYTES_AHEAD // (task.batch_bytes + 1)))
+
+    def weights(self, group: str = "weights") -> Group:
+        """On the first replica, with the frozen ones. Valid until the next step."""
+        return (self.trainer.group(FROZEN) if self._has_frozen else {}) | self.trainer.group(group)
 
     def stage(self, batch: Batch) -> StagedBatch:
         return StagedBatch(batch, shapes_of(batch.stacks), self.trainer.stage(batch.stacks, batch.scalars))

@@ -77,10 +77,11 @@ class Task(ABC):
     batch_bytes: int = 0  # of an update on one device, where that is large
     evaluates_each_epoch: bool = False
     hooks: EpochHooks | None = None
+    base: Arrays = field(default_factory=dict)  # the group `FROZEN` in float32, until the run has stored it
 
     @abstractmethod
     def initial_state(self, stored: dict[str, Arrays] | None) -> State:
-        """The group `weights`, and the optimizer's groups."""
+        """The group `weights`, any that are `FROZEN`, and the optimizer's groups."""
 
     @abstractmethod
     def batches(self, cursor: Cursor, steps: range) -> Iterator[Batch]: ...

@@ -64,6 +64,9 @@ def train(
         if workers.is_chief:
             plan.run.set_aside_after(plan.manifest.progress.step)
             plan.write_setup()
+            with waiting_for("the frozen weights to be stored"):
+                plan.manifest.base = plan.run.keep_base(step.task.base, plan.manifest.base)
+        step.task.base = {}
         peak = total_peak_flops([gpu.name for gpu in engine.describe().gpus] * workers.size, runtime.precision)
         baselines = Baselines(peak, (preflight.baseline or {}).get("step_seconds"), all_reduce_seconds)
         with closing(Session(plan, step, preflight.evaluator, baselines, monitor, workers)) as session:

@@ -28,7 +28,7 @@ def step_fingerprint(workload: Workload, gpu_query: GpuQuery) -> str:
             "loss": [config.train.label_smoothing, workload.kernels.fused, config.train.recompute],
             "rdrop": bool(config.train.rdrop_weight),
             "fp8": config.train.fp8_output_layer and runtime.precision == "fp8",
-            "frozen": config.train.freeze,
+            "frozen": [config.train.freeze, config.train.lora],
             "sum": config.train.reduce_in_16_bits,
             "step": [workload.vocabulary, workload.shape.__dict__, runtime],
             "hardware": hardware,

@@ -7,7 +7,8 @@ A trial still confirms the batch that is chosen.
 from tfmp.config import ModelConfig
 from tfmp.data.tokenizer import Vocabulary
 from tfmp.diagnostics.benchmarks.workload import Workload
-from tfmp.models.blocks import layer_sizes
+from tfmp.kernels.interface import tokens_a_chunk
+from tfmp.models.blocks import adapted_blocks, layer_sizes
 from tfmp.precisions import PRECISIONS
 
 _FLOAT32 = 4
@@ -29,28 +30,46 @@ def _weights_by_part(model: ModelConfig, vocabulary: Vocabulary) -> dict[str, in
     }
 
 
-def _trained_weights(workload: Workload) -> int:
-    """A layer counts unless all of it is frozen."""
-    parts = _weights_by_part(workload.config.model, workload.vocabulary)
-    return sum(count for name, count in parts.items() if not workload.config.train.freezes(name))
+def _trained_and_frozen(workload: Workload) -> tuple[int, int]:
+    """A layer counts as trained unless all of it is frozen."""
+    model, train = workload.config.model, workload.config.train
+    parts = _weights_by_part(model, workload.vocabulary)
+    if train.lora:
+        a_rank = sum(block.weights_a_rank for block in adapted_blocks(model, train).values())
+        return train.lora.rank * a_rank, sum(parts.values())
+    frozen = sum(count for name, count in parts.items() if train.freezes(name))
+    return sum(parts.values()) - frozen, frozen
 
 
 def state_bytes(workload: Workload) -> int:
-    """The weights, the moving average, the 16-bit copies and Adam's two moments.
+    """A trained weight, its moving average, its 16-bit copy and Adam's two moments; and a frozen weight alone.
 
     Muon stores one moment for a matrix, and its batches take the room of the second while it updates.
     """
-    config = workload.config
-    a_weight = _FLOAT32 * (1 + bool(config.optimizer.ema_decay)) + 2 * (_item_bytes(workload) == 2)
-    return a_weight * weight_count(config.model, workload.vocabulary) + 2 * _FLOAT32 * _trained_weights(workload)
+    (trained, frozen), item = _trained_and_frozen(workload), _item_bytes(workload)
+    return trained * (_FLOAT32 * (3 + bool(workload.config.optimizer.ema_decay)) + 2 * (item == 2)) + frozen * item
 
 
 def predicted_peak(workload: Workload) -> int:
-    shape, item, weights = workload.shape, _item_bytes(workload), _trained_weights(workload)
-    saved = shape.batch_tokens * _bytes_a_token(workload)
+    shape, item, (weights, frozen) = workload.shape, _item_bytes(workload), _trained_and_frozen(workload)
+    saved = shape.batch_tokens * _bytes_a_token(workload) + _output_bytes(workload)
+    if workload.runtime.precision == "fp8" and not workload.config.train.recompute:
+        saved += frozen  # their fp8 form, which for a trained weight takes the place of its 16-bit copy
     gradients = weights * item  # they take the place of what was saved
     sums = weights * _FLOAT32 * ((shape.micro_batches > 1) + 2 * (shape.replicas > 1))
     return state_bytes(workload) + max(saved, gradients) + min(saved, gradients) // 2 + sums
+
+
+def _output_bytes(workload: Workload) -> int:
+    """The logits that are held at once and their gradient, and the table's gradient where chunks add up to it."""
+    train, item, size = workload.config.train, _item_bytes(workload), workload.vocabulary.target_size
+    passes, tokens = 1 + bool(train.rdrop_weight), workload.shape.batch_tokens
+    a_logit = item * (3 if item == _FLOAT32 else 2)  # XLA keeps what the loss works out, where in 16 bits it redoes it
+    a_logit += (_FLOAT32 + item) * (passes - 1)  # R-Drop's probabilities and their gradient
+    held = min(tokens, tokens_a_chunk(size, item * passes) or tokens)
+    is_trained = train.lora.new_tokens if train.lora else True
+    table = _FLOAT32 * size * workload.config.model.hidden_size if held < tokens and is_trained else 0
+    return passes * held * size * a_logit + table
 
 
 def _item_bytes(workload: Workload) -> int:
@@ -66,9 +85,6 @@ def _bytes_a_token(workload: Workload) -> int:
     scores *= "attention" not in workload.kernels.fused
     blocks = [block.saved + scores * block.attends for layer in layer_sizes(model).values() for block in layer]
     saved = 2 * hidden * len(blocks) + max(blocks) if config.train.recompute else sum(blocks)
-    logits = 2 * workload.vocabulary.target_size
-    if item == _FLOAT32:  # XLA then keeps what the norms and the loss work out, where in 16 bits it does that again
-        saved, logits = saved + hidden * len(blocks), logits * 3 // 2
-    if config.train.rdrop_weight:  # two passes, each with its probabilities and their gradient
-        return 2 * (item * (saved + logits) + (_FLOAT32 + item) * workload.vocabulary.target_size)
-    return item * (saved + logits)
+    if item == _FLOAT32:  # XLA then keeps what the norms work out, where in 16 bits it does that again
+        saved += hidden * len(blocks)
+    return item * saved * (1 + bool(config.train.rdrop_weight))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tfmp.engines.base import LOSS, WORKING_COPIES, CompilerOptions, Group, Program, Stacks, State, Tensor, Trainer
+from tfmp.engines.base import LOSS, UNSTORED, CompilerOptions, Group, Program, Stacks, State, Tensor, Trainer
 from tfmp.engines.facts import Inspection
 from tfmp.engines.jax.inspection import inspect_function
 from tfmp.engines.summing import OVERLAPPING, Buckets, added, over_micro_batches, overlapped_sums, shapes_of
@@ -109,7 +109,7 @@ class JaxTrainer(Trainer):
             self._state[name] |= group
 
     def read_state(self) -> dict[str, dict[str, np.ndarray]]:
-        state = jax.device_get({name: group for name, group in self._state.items() if name != WORKING_COPIES})
+        state = jax.device_get({name: group for name, group in self._state.items() if name not in UNSTORED})
         # On a CPU these are views of buffers that the next step overwrites.
         return jax.tree.map(np.array, state) if self._mesh.devices[0].platform == "cpu" else state
 

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from tfmp.engines.base import LOSS, WORKING_COPIES, Group, Program, Stacks, State, Tensor, Trainer
+from tfmp.engines.base import FROZEN, LOSS, UNSTORED, Group, Program, Stacks, State, Tensor, Trainer
 from tfmp.engines.facts import Inspection
 from tfmp.engines.summing import OVERLAPPING, Buckets, added, over_micro_batches, overlapped_sums, shapes_of
 from tfmp.engines.tensorflow.inspection import inspect_function, inspect_xla_program
@@ -82,7 +82,8 @@ class TensorFlowTrainer(Trainer):
     def _update(self, variables: State, sums: Group, scalars: Tensor) -> Tensor:
         """Assigns here, since assigning outside XLA would hold the state twice."""
         state, metrics = self._program.update(_read(variables), sums, scalars)
-        tf.nest.map_structure(lambda old, new: old.assign(new, read_value=False), variables, state)
+        changing = ({name: group for name, group in each.items() if name != FROZEN} for each in (variables, state))
+        tf.nest.map_structure(lambda old, new: old.assign(new, read_value=False), *changing)
         return metrics
 
     def _whole_step(self, variables: State, stacks: Stacks, scalars: Tensor) -> Tensor:
@@ -205,7 +206,7 @@ class TensorFlowTrainer(Trainer):
                         variables[group][name].assign(value, read_value=False)
 
     def read_state(self) -> dict[str, dict[str, np.ndarray]]:
-        stored = (name for name in self._variables[0] if name != WORKING_COPIES)
+        stored = (name for name in self._variables[0] if name not in UNSTORED)
         return {name: {key: np.array(value) for key, value in self.group(name).items()} for name in stored}
 
     def compilations(self) -> int:

@@ -15,6 +15,11 @@ def export_saved_model(trained: Trained, folder: Path) -> None:
         raise InputError(
             "A SavedModel searches, and this run samples. Remove the `decoding.sampling_` keys from its config.yml."
         )
+    if trained.tokenizers.target.pipeline:
+        raise InputError(
+            "A SavedModel holds its tokenizer, and TensorFlow cannot run this model's tokenizer.json. "
+            "Serve it with --format ctranslate2 or --format huggingface."
+        )
     import tensorflow as tf
 
     try:

@@ -41,6 +41,10 @@ class GraphTokenizer(tf.Module):
 
     def decode(self, ids: tf.RaggedTensor) -> Tensor:
         original = self._original()
+        if silent := sorted(original.silent_ids):
+            ids = tf.ragged.boolean_mask(
+                ids, ids.with_flat_values(tf.reduce_all(ids.flat_values[:, None] != silent, 1))
+            )
         if self._splitter is None:
             return tf.strings.reduce_join(tf.gather(original.tokens, ids), axis=1, separator=" ")
         if self._ids is None:

@@ -26,6 +26,9 @@ class ServedTranslator(tf.Module):
     def __init__(self, trained: Trained) -> None:
         super().__init__()
         tokenizers = trained.tokenizers
+        remedy = "Set `decoding.{side}_language` in the run's config.yml"
+        self._openings = tuple(map(tuple, tokenizers.between(trained.config.languages, remedy).openings))
+        self._positions = trained.config.model.position_limit or 2**30
         self._trained = lambda: trained  # hidden from the checkpoint, as is the Keras model
         model = build_model(trained.config.model, tokenizers.vocabulary, "fp32")
         self._model = lambda: model
@@ -77,8 +80,8 @@ class ServedTranslator(tf.Module):
     def _parts_of(self, tags: Tensor, lines: Tensor) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
         """The texts and the gaps, with a row for each line."""
         config = self._trained().config
-        limit = config.decoding.max_input_length or config.data.length_limits[0]
-        most_tokens = limit - config.data.source_end_token
+        limit = min(config.decoding.max_input_length or config.data.length_limits[0], self._positions)
+        most_tokens = limit - config.data.source_end_token - len(self._openings[0])
 
         def split(tag_and_line: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
             tag, line = tag_and_line
@@ -98,8 +101,12 @@ class ServedTranslator(tf.Module):
         config, source = self._trained().config, self._trained().tokenizers.source
         if config.data.source_end_token:
             ids = tf.concat([ids, tf.fill([ids.nrows(), 1], source.end_id)], axis=1)
-        asked = config.decoding.max_output_length and config.decoding.max_output_length + 1
-        longest, usual = asked or config.data.length_limits[1], usual_limit(tf.cast(ids.row_lengths(), tf.int32))
+        for opening in self._openings[0]:
+            ids = tf.concat([tf.fill([ids.nrows(), 1], opening), ids], axis=1)
+        given = len(self._openings[1])
+        asked = config.decoding.max_output_length and config.decoding.max_output_length + 1 + given
+        longest = min(asked or config.data.length_limits[1], self._positions)
+        usual = tf.minimum(usual_limit(tf.cast(ids.row_lengths(), tf.int32)) + given, self._positions)
         texts, is_cut = self._search(ids, tf.minimum(usual, asked) if asked else usual)
         cut = tf.where(is_cut & (usual < longest))
         again, is_cut_again = self._search(tf.gather(ids, cut[:, 0]), tf.fill([tf.size(cut)], longest))
@@ -130,14 +137,15 @@ class ServedTranslator(tf.Module):
 
     def _search_alike(self, source_ids: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
         settings, count, capacity = self._trained().config.decoding, tf.size(limits), tf.reduce_max(limits)
-        search = search_of(settings, self._trained().tokenizers.target)
+        search = search_of(settings, self._trained().tokenizers)
         size = tf.maximum(capacity, usual_limit(tf.shape(source_ids)[1]))
         slots = tf.clip_by_value(
             slots_within(SEARCH_BUDGET["cpu"], size, search.beams), 1, tf.minimum(count, settings.batch_size)
         )
         intake = tf.where(slots < count, tf.maximum(1, slots // 4), slots)
         predictor = Ensemble([self._model()], [{name: weight.read_value() for name, weight in self._weights.items()}])
-        requests = Requests(source_ids, limits, tf.fill([count, capacity], -1), tf.zeros_like(limits))
+        prefix = tf.where(tf.range(capacity) < search.opening, (*self._openings[1], -1)[0], -1)
+        requests = Requests(source_ids, limits, tf.tile(prefix[None], [count, 1]), tf.zeros_like(limits))
         found = search_all(predictor, requests, slots, intake, search)
         with tf.control_dependencies(
             [tf.Assert(tf.reduce_all(found.is_finite), ["The model's output is not finite."])]

@@ -1,18 +1,20 @@
-"""Reads the weights in a model's folder, as float32."""
+"""Lists the weights in a model's folder, each of which can then be read as float32."""
 
+import functools
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes  # noqa: F401 (it lets NumPy, and so safetensors, read bfloat16)
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
+from safetensors import SafetensorError, safe_open
 
-from tfmp.checkpoints.store import Arrays
 from tfmp.errors import InputError
-from tfmp.models.huggingface import HuggingFaceFile, read_json
+from tfmp.models.huggingface import HuggingFaceFile, Stored, StoredTensor, read_json
 
 _EXACT_IN_FLOAT32 = ("float32", "float16", "bfloat16")
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "I8": "int8", "U8": "uint8"}
 _POINTER = b"version https://git-lfs"
 
 
@@ -20,8 +22,8 @@ class _Index(HuggingFaceFile):
     weight_map: dict[str, str]
 
 
-def read_hf_weights(folder: Path) -> Arrays:
-    readers: dict[str, Callable[[Path], Arrays]] = {
+def read_hf_weights(folder: Path) -> Stored:
+    readers: dict[str, Callable[[Path], Stored]] = {
         "model.safetensors": _read_safetensors,
         "pytorch_model.bin": _read_pickle,
     }
@@ -52,19 +54,25 @@ def _whole(path: Path) -> Path:
     return path
 
 
-def _read_safetensors(path: Path) -> Arrays:
+def _read_safetensors(path: Path) -> Stored:
+    def read(name: str, rows: slice) -> np.ndarray:
+        with safe_open(path, "np") as file:  # each time, since the pages of an open file count as memory
+            return file.get_slice(name)[rows].astype(np.float32, copy=False)
+
     try:
-        weights = load_file(path)
-    except (SafetensorError, TypeError, AttributeError) as error:
+        with safe_open(path, "np") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+            kinds = {name: (tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
+    except SafetensorError as error:
         raise InputError(
             f"Cannot read the weights in {path} ({error}). Download it again, or choose a model that is not quantised."
         ) from error
-    for name, weight in weights.items():
-        _require_exact(path, name, weight.dtype.name)
-    return {name: weight.astype(np.float32, copy=False) for name, weight in weights.items()}
+    for name, (_, dtype) in kinds.items():
+        _require_exact(path, name, _DTYPES.get(dtype, dtype))
+    return {name: StoredTensor(shape, functools.partial(read, name)) for name, (shape, _) in kinds.items()}
 
 
-def _read_pickle(path: Path) -> Arrays:
+def _read_pickle(path: Path) -> Stored:
     try:
         import torch
     except ImportError as error:
@@ -78,7 +86,7 @@ def _read_pickle(path: Path) -> Arrays:
             "Upgrade with `pip install 'torch>=2.6'`."
         )
     try:
-        weights = dict(torch.load(path, map_location="cpu", weights_only=True))
+        weights = dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
     except Exception as error:  # a pickle can fail in any way
         raise InputError(
             f"{path} is damaged, or holds more than plain weights, and tfmp runs no code from a model. "
@@ -86,7 +94,11 @@ def _read_pickle(path: Path) -> Arrays:
         ) from error
     for name, weight in weights.items():
         _require_exact(path, name, str(getattr(weight, "dtype", type(weight).__name__)).removeprefix("torch."))
-    return {name: weight.detach().float().numpy() for name, weight in weights.items()}
+
+    def read(weight: Any, rows: slice) -> np.ndarray:
+        return weight[rows].detach().float().numpy()
+
+    return {name: StoredTensor(tuple(x.shape), functools.partial(read, x)) for name, x in weights.items()}
 
 
 def _require_exact(path: Path, name: str, dtype: str) -> None:

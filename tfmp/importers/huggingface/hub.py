@@ -4,12 +4,13 @@ import os
 import re
 from pathlib import Path
 
+from tfmp.checkpoints.manifest import Origin
 from tfmp.errors import InputError
 
 SETTINGS = ("config.json", "generation_config.json")
 TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "spiece.model"),
-    *("vocab.json", "target_vocab.json", "source.spm", "target.spm"),
+    *("vocab.json", "target_vocab.json", "source.spm", "target.spm", "merges.txt", "sentencepiece.bpe.model"),
 )
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin")
@@ -29,6 +30,10 @@ class ModelSource:
                 f"--model {name} is no folder, and no name on the hub. Give the folder that holds config.json, "
                 "or a name such as Helsinki-NLP/opus-mt-en-de."
             )
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(name=str(self._folder.resolve()) if self._is_local else self._name, revision=self._revision)
 
     def folder_with(self, patterns: tuple[str, ...]) -> Path:
         """Holds those of the files that the model has."""

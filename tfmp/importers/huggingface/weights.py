@@ -1,28 +1,36 @@
 """Gives a checkpoint's weights tfmp's names and shapes. Each one is accounted for."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tfmp.checkpoints.store import Arrays
+from tfmp.checkpoints.store import Blocks
 from tfmp.config import ModelConfig
 from tfmp.data.tokenizer import Vocabulary
 from tfmp.errors import InputError
 from tfmp.logs import log
-from tfmp.models.huggingface import Converter
+from tfmp.models.huggingface import Converter, Stored, StoredTensor
 
 _LISTED = 4
 
 
 def converted_weights(
-    hf: Arrays, converter: Converter[Any], model: ModelConfig, vocabulary: Vocabulary, folder: Path
-) -> Arrays:
+    hf: Stored, converter: Converter[Any], model: ModelConfig, vocabulary: Vocabulary, folder: Path
+) -> dict[str, Blocks]:
+    """Names and shapes are checked now, and values as they are read."""
+
     def refusal(problem: str) -> InputError:
         return InputError(
             f"The checkpoint in {folder} {problem}. "
             f"Give a {converter.architecture} whose weights and config.json belong together."
         )
+
+    def read_finite(name: str, tensor: StoredTensor, rows: slice) -> np.ndarray:
+        if not np.isfinite(values := tensor.read(rows)).all():
+            raise refusal(f"has values in {name} that are not finite")
+        return values
 
     left, ours, missing = dict(hf), {}, []
     for weight in converter.weights(model, vocabulary):
@@ -35,13 +43,12 @@ def converted_weights(
         for name, part in parts.items():
             if part.shape != weight.shape:
                 raise refusal(f"has {name} in the shape {part.shape}, and its config.json calls for {weight.shape}")
-            if not np.isfinite(part).all():
-                raise refusal(f"has values in {name} that are not finite")
+            parts[name] = StoredTensor(part.shape, functools.partial(read_finite, name, part))
         for name, copy in copies.items():
-            if not np.array_equal(copy, parts[weight.hf[0]]):
+            if name != stored_as and not copy.equals(parts[weight.hf[0]]):
                 raise refusal(f"has other values in {name} than in {stored_as}, to which its config.json ties it")
         if not missing:
-            ours[weight.ours] = weight.joined(list(parts.values()))
+            ours[weight.ours] = Blocks(weight.our_shape, weight.joined(list(parts.values())))
     if missing:
         raise refusal(f"lacks {_listed(missing)}")
     unused = converter.unused(model, left)

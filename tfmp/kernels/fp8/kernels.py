@@ -21,6 +21,7 @@ from tfmp.kernels.interface import (
     Projections,
     Tensor,
 )
+from tfmp.kernels.output_layer import summed_loss
 from tfmp.kernels.tensors import bias_or_zeros, flatten_rows, to_float32
 from tfmp.kernels.triton import loss
 from tfmp.kernels.triton.launch import Launcher, noise_of
@@ -41,7 +42,8 @@ class Fp8Kernels(FusedKernels):
         The inputs, the outputs and the product of x's other sizes must each be a multiple of 16.
         """
         bias = layer.bias if biased else None
-        return self._dense(x, replace(layer, bias=bias), layer.name in self._before_norms, bias is not None)
+        product = self._dense(x, replace(layer, bias=bias), layer.name in self._before_norms, bias is not None)
+        return self._with_adapter(product, x, layer)
 
     def _project(self, inputs: Projections) -> tuple[list[Tensor], Handover]:
         projections = [self._dense(x, layer, is_gradient_fp8=True, trains_bias=False) for x, layer in inputs]
@@ -59,7 +61,7 @@ class Fp8Kernels(FusedKernels):
 
         def forward(x: Tensor, kernel: Tensor, bias: Tensor | None, amax: Tensor) -> Any:
             narrow = self._both_layouts(x, INPUT, amax, entry, layer.name in self._after_norms)
-            product, saved = self._multiply(narrow, kernel, amax, entry, dtype)
+            product, saved = self._multiply(narrow, _as_held(kernel, layer.is_frozen, dtype), amax, entry, dtype)
             return (_in_rows(_plus(product, bias), rows),), (saved, amax)
 
         def backward(kept: Any, upstream: Tensor) -> Any:
@@ -75,16 +77,18 @@ class Fp8Kernels(FusedKernels):
         self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, dropout: Dropout | None
     ) -> Tensor:
         """With a plain ReLU, two dense layers whose wide activation, and its gradient, are written in fp8 only."""
-        if "activation" not in self._operations or activation != RELU:
+        if "activation" not in self._operations or activation != RELU or inner.adapter or outer.adapter:
             return super().feed_forward(x, inner, outer, activation, dropout)
         (noise, row_keys), dtype, rows = noise_of(dropout, x.shape[0]), x.dtype.name, tuple(x.shape[:-1])
         first, second = self._entries(inner.name, outer.name)
 
         def forward(x: Tensor, widening: Tensor, bias: Tensor, narrowing: Tensor, amax: Tensor, keys: Tensor) -> Any:
             narrow = self._both_layouts(x, INPUT, amax, first, inner.name in self._after_norms)
-            wide, inner_saved = self._multiply(narrow, widening, amax, first, dtype)
+            wide, inner_saved = self._multiply(narrow, _as_held(widening, inner.is_frozen, dtype), amax, first, dtype)
             active = self._quantize(wide, INPUT, amax, second, relu=Relu(noise, keys, bias=bias))
-            output, outer_saved = self._multiply(active, narrowing, amax, second, dtype)
+            output, outer_saved = self._multiply(
+                active, _as_held(narrowing, outer.is_frozen, dtype), amax, second, dtype
+            )
             return (_in_rows(output, rows),), (inner_saved, outer_saved, active.is_active, amax, keys)
 
         def backward(kept: Any, upstream: Tensor) -> Any:
@@ -108,7 +112,8 @@ class Fp8Kernels(FusedKernels):
         entry, dtype, is_biased = self.amax_history.entry(OUTPUT_LAYER), hidden.dtype.name, output.bias is not None
         vocab_size = output.vocab_size
 
-        def forward(hidden: Tensor, table: Tensor, bias: Tensor | None, amax: Tensor, *targets: Tensor) -> Any:
+        def forward(table: Tensor, bias: Tensor | None, amax: Tensor, hidden: Tensor, *targets: Tensor) -> Any:
+            table = _as_held(table, output.is_frozen, dtype)
             x, weight = self._quantize(hidden, INPUT, amax, entry), self._quantize(table, WEIGHT, amax, entry)
             logits = _plus(_matmul(x.plain, weight.plain, x.unscale, dtype), bias)
             fp8 = Fp8Outputs(amax, GRADIENT, (entry,))
@@ -123,11 +128,10 @@ class Fp8Kernels(FusedKernels):
             d_hidden = _matmul(gradient.plain, weight.transposed, weight.unscale * upstream, dtype, exact=True)
             d_table = _matmul(gradient.transposed, x.transposed, gradient.unscale * upstream, "float32", exact=True)
             d_bias = ops.sum(gradient.partial_sums, axis=0) * upstream if is_biased else None
-            return d_hidden, d_table, d_bias, _measured((x, weight, gradient), amax, entry), None, None
+            return d_table, d_bias, _measured((x, weight, gradient), amax, entry), d_hidden, None, None
 
         targets = ops.reshape(labels, (-1,)), ops.reshape(token_weights, (-1,))
-        summed = bridge.with_gradient(forward, backward)
-        return summed(flatten_rows(hidden), output.table, output.bias, self._values, *targets)[0]
+        return summed_loss(forward, backward, output, flatten_rows(hidden), targets, (self._values,))
 
     def _both_layouts(
         self, x: Tensor, role: int, amax: Tensor, entry: int, is_handed_over: bool, sums: bool = False
@@ -146,6 +150,11 @@ class Fp8Kernels(FusedKernels):
         weight = self._quantize(kernel, WEIGHT, amax, entry)
         product = _matmul(x.plain, weight.transposed, x.unscale, dtype)
         return product, (x._replace(plain=None), weight._replace(transposed=None))
+
+
+def _as_held(weight: Tensor, is_frozen: bool, dtype: str) -> Tensor:
+    """XLA then drops the cast that widened it, which would otherwise be a float32 copy for the kernel to read."""
+    return ops.cast(weight, dtype) if is_frozen else weight
 
 
 def _in_rows(x: Tensor, rows: tuple[int, ...]) -> Tensor:

@@ -29,6 +29,7 @@ class LSTM(ModelConfig):
 
     def block_sizes(self, stack: str) -> list[BlockSize]:
         hidden = self.hidden_size
+        recurrent = BlockSize(7 * hidden**2, 14 * hidden, names=("lstm", ""), weights_a_rank=7 * hidden)
         if stack == "encoder":
-            return [BlockSize(7 * hidden**2, 14 * hidden)]
-        return [BlockSize(9 * hidden**2, 14 * hidden), self.attention_block_size]
+            return [recurrent]
+        return [recurrent._replace(weights=9 * hidden**2), self.attention_block_size("cross_attention")]

@@ -17,11 +17,12 @@ class Transformer(ModelConfig):
         "relu", "The feed-forward blocks' function. `gelu_tanh` is GELU's approximation by tanh."
     )
     gated_ffn: bool = key(False, "Multiply the activation by a second projection, as Flan-T5 does.")
-    positions: Literal["concatenated", "interleaved", "marian", "relative", "rotary"] = key(
+    positions: Literal["concatenated", "interleaved", "marian", "m2m_100", "learned", "relative", "rotary"] = key(
         "concatenated",
-        "`concatenated` adds sines and then cosines from position 1, `interleaved` alternates them from 0, and "
-        "`marian` is OPUS-MT's table. `relative` is T5's learnt bias on attention scores. `rotary` turns the queries "
-        "and keys of self-attention, as Llama does.",
+        "`concatenated` adds sines and then cosines from position 1, `m2m_100` does so from 2, `interleaved` "
+        "alternates them from 0, and `marian` is OPUS-MT's table. `learned` is BART's table of `max_positions`. "
+        "`relative` is T5's learnt bias on attention scores. `rotary` turns the queries and keys of self-attention, as "
+        "Llama does.",
     )
     rotary_base: Annotated[float, Field(gt=1, allow_inf_nan=False)] = key(
         10_000.0, "With `positions: rotary`, the base of the wavelengths, which `transformers` calls `rope_theta`."
@@ -71,15 +72,25 @@ class Transformer(ModelConfig):
     def block_sizes(self, stack: str) -> list[BlockSize]:
         hidden, inner = self.hidden_size, self.ffn_size
         saved = inner * (3 if self.gated_ffn else 1 + (self.activation != "relu"))
-        feed_forward = BlockSize((2 + self.gated_ffn) * hidden * inner, 2 * hidden + saved)
-        return [*[self.attention_block_size] * (1 + (stack == "decoder")), feed_forward]
+        matrices, attending = 2 + self.gated_ffn, ["self_attention", *["cross_attention"] * (stack == "decoder")]
+        feed_forward = BlockSize(
+            matrices * hidden * inner,
+            2 * hidden + saved,
+            False,
+            (),
+            ("ffn", "feed_forward"),
+            matrices * (hidden + inner),
+        )
+        return [*map(self.attention_block_size, attending), feed_forward]
 
     @classmethod
     def converters(cls) -> Sequence[Any]:
-        from tfmp.models.transformer.marian import Marian
-        from tfmp.models.transformer.t5 import T5
+        from tfmp.models.bart.converter import Bart, MBart
+        from tfmp.models.m2m_100.converter import M2M100
+        from tfmp.models.marian.converter import Marian
+        from tfmp.models.t5.converter import T5
 
-        return Marian(), T5()
+        return Marian(), T5(), Bart(), MBart(), M2M100()
 
     def conflicts(self) -> Iterator[Problem]:
         if self.positions == "relative" and self.relative_max_distance <= self.relative_buckets // 2:
@@ -87,6 +98,11 @@ class Transformer(ModelConfig):
                 ("model", "relative_max_distance"),
                 "`model.relative_max_distance` must be over half of `model.relative_buckets` "
                 f"({self.relative_buckets}). Change either.",
+            )
+        if self.positions == "learned" and not self.max_positions:
+            yield (
+                ("model", "positions"),
+                "Learned positions need `model.max_positions`, the length of their table. Set it.",
             )
         if self.positions == "rotary" and self.head_width % 2:
             yield (

@@ -26,6 +26,7 @@ _NOT_FOR_KERAS = {
     "train.rdrop_weight": _IN_THE_MODEL,
     "train.recompute": "Use `keras.RematScope` in the model's function",
     "train.average_last": "Give the optimizer `use_ema=True`",
+    "train.lora": "Call `enable_lora` on its layers in the model's function",
     "train.kernels": "Your model runs its own layers",
     "train.fp8_output_layer": "fp8 applies to every dense layer whose sizes allow it",
 }
@@ -51,7 +52,8 @@ def _keys(config: Config, stated_only: bool = False) -> list[str]:
 
 
 def _replacement(key: str) -> str | None:
-    return None if key == _FOR_BOTH else _NOT_FOR_KERAS.get(key) or _NOT_FOR_KERAS.get(key.partition(".")[0])
+    remedies = (remedy for part, remedy in _NOT_FOR_KERAS.items() if f"{key}.".startswith(f"{part}."))
+    return None if key == _FOR_BOTH else next(remedies, None)
 
 
 def keras_config(config: Config) -> Config:

@@ -11,6 +11,8 @@ from tfmp.checkpoints.store import Arrays
 from tfmp.checkpoints.trained import Trained, open_trained, require_match, run_folder
 from tfmp.config import Config, Corpus, DataConfig, ModelConfig
 from tfmp.config.families import family_of, stored_model
+from tfmp.data.extension import new_languages
+from tfmp.data.token_table import load_tables
 from tfmp.data.tokenizer import Tokenizers, Vocabulary
 from tfmp.errors import InputError
 from tfmp.layers.weights import WeightSpec, generator_for, vocabulary_specs
@@ -38,11 +40,23 @@ def with_inherited_settings(config: Config) -> Config:
         decoding = decoding.model_copy(update={"source_prefix": _prefix_to_keep(earlier.decoding.source_prefix, data)})
     if earlier and "renormalize_logits" not in decoding.model_fields_set:
         decoding = decoding.model_copy(update={"renormalize_logits": earlier.decoding.renormalize_logits})
+    if earlier and earlier.data.token_table and earlier.data.token_table.is_file():
+        data = _with_languages(data, earlier.data, is_resuming=bool(run and run.steps()))
     if decoding.source_prefix:
         data = _with_prefix(data, decoding.source_prefix)
     return config.model_copy(
         update={"model": _with_unstated(config.model, inherited), "data": data, "decoding": decoding}
     )
+
+
+def _with_languages(data: DataConfig, earlier: DataConfig, is_resuming: bool) -> DataConfig:
+    """A multilingual model's are part of its input, as a prefix is. A new one's code makes the vocabulary grow."""
+    assert earlier.token_table is not None
+    if not (languages := load_tables(earlier.token_table.read_bytes(), str(earlier.token_table))[1].languages):
+        return data
+    inherited: dict[str, Any] = {"source_language": earlier.source_language, "target_language": earlier.target_language}
+    inherited["extend_vocabulary"] = earlier.extend_vocabulary if is_resuming else bool(new_languages(languages, data))
+    return data.model_copy(update={key: value for key, value in inherited.items() if key not in data.model_fields_set})
 
 
 def _with_unstated(model: ModelConfig, inherited: dict[str, Any]) -> ModelConfig:
@@ -82,8 +96,8 @@ def _with_prefix(data: DataConfig, prefix: str) -> DataConfig:
     )
 
 
-def inherited_weights(config: Config, tokenizers: Tokenizers) -> tuple[Arrays, str]:
-    """With rows for any tokens that were added, and a description of where they come from."""
+def inherited_weights(config: Config, tokenizers: Tokenizers) -> tuple[Arrays, Trained]:
+    """With rows for any tokens that were added, and the base model as it was."""
     assert config.train.init_from is not None
     base = open_trained(config.train.init_from)
     is_extension = config.data.extend_vocabulary and tokenizers.source_end_token == base.tokenizers.source_end_token
@@ -97,14 +111,14 @@ def inherited_weights(config: Config, tokenizers: Tokenizers) -> tuple[Arrays, s
                 f"`data.extend_vocabulary` adds rows to {name}, and `train.freeze` would leave them random. "
                 "Take that table out of `train.freeze`."
             )
-    return weights, base.description
+    return weights, base
 
 
 def weights_to_start_from(config: Config, vocabulary: Vocabulary, specs: Mapping[str, WeightSpec]) -> Arrays | None:
     """The run's newest, or its base model's. None for a new run, and for weights of another shape."""
     run = RunDirectory(config.model_dir) if config.model_dir else None
     if run and run.steps():
-        weights = run.newest_intact(("weights",)).state["weights"]
+        weights = run.newest_intact(("weights",)).inference_weights(raw=True)
     elif config.train.init_from:
         weights = _grown(open_trained(config.train.init_from), vocabulary, config.seed)
     else:

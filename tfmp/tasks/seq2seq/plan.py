@@ -8,15 +8,17 @@ from tfmp.checkpoints.manifest import Manifest, Progress, architecture_of, with_
 from tfmp.checkpoints.migrations import with_data_digests
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.trained import require_match
-from tfmp.config import Config
+from tfmp.config import Config, DataConfig
 from tfmp.data.dataset import Dataset
 from tfmp.data.held_out import HeldOut
 from tfmp.data.identity import training_data_digest
 from tfmp.data.stream import Cursor
+from tfmp.data.token_cache import for_corpus
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.errors import InputError
 from tfmp.files import digest_of
 from tfmp.logs import log
+from tfmp.models.blocks import adapted_blocks
 from tfmp.tasks.seq2seq.base_model import inherited_weights
 from tfmp.tasks.seq2seq.inputs import prepare_training_data, read_eval_sets, require_training_data
 from tfmp.tasks.seq2seq.source_sample import require_language_codes, with_decoding_for
@@ -50,6 +52,10 @@ class Seq2SeqPlan(Plan):
         prefixes = dict.fromkeys(
             repr(corpus.source_prefix) for corpus in self.config.data.train if corpus.source_prefix
         )
+        if self.tokenizers.languages:
+            told = (for_corpus(self.tokenizers, corpus, self.config.data) for corpus in self.config.data.train)
+            pairs = (" to ".join(self.tokenizers.target.tokens[ids[0]] for ids in each.openings) for each in told)
+            text += f"; {', '.join(dict.fromkeys(pairs))}"
         return text + (f"; sources begin with {' or '.join(prefixes)}" if prefixes else "")
 
 
@@ -73,10 +79,28 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Seq2SeqPlan:
     stored, origin = None, "new"
     if checkpoint:
         require_match(checkpoint.folder, checkpoint.manifest, config.model, tokenizers)
-        stored, origin = checkpoint.state, f"resuming from step {checkpoint.manifest.progress.step:,}"
+        before = checkpoint.manifest
+        config = _with_new_tokens(config, (before.lora or {}).get("new_tokens", 0))
+        _require_same_adapters(config, before, run)
+        manifest.base, manifest.imported_from = before.base, before.imported_from
+        stored = checkpoint.state | (
+            {"weights": checkpoint.base() | checkpoint.state["weights"]} if before.base else {}
+        )
+        origin = f"resuming from step {before.progress.step:,}"
     elif config.train.init_from:
-        weights, description = inherited_weights(config, tokenizers)
-        stored, origin = {"weights": weights}, f"new, with the weights of {description}"
+        weights, base = inherited_weights(config, tokenizers)
+        stored, origin = {"weights": weights}, f"new, with the weights of {base.description}"
+        sides = zip(
+            (tokenizers.source, tokenizers.target), (base.tokenizers.source, base.tokenizers.target), strict=True
+        )
+        config = _with_new_tokens(config, max(len(now) - len(then) for now, then in sides))
+        manifest.imported_from = base.manifest.imported_from if config.train.lora and not base.manifest.lora else None
+    elif config.train.lora:
+        log.warning(
+            "`train.lora` adapts the model of `train.init_from`. That is not set, so random weights are frozen."
+        )
+        config = _with_new_tokens(config, 0)
+    manifest.lora = _adapter_settings(config)
 
     if config.decoding.source_prefix and all(corpus.source_prefix is None for corpus in config.data.train):
         log.warning(
@@ -84,13 +108,13 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Seq2SeqPlan:
             "and no corpus has a `source_prefix`. Unless your text has it already, give the corpora that too."
         )
     data = prepare_training_data(config, tokenizers, eval_sets)
-    dataset = data.dataset
+    dataset, corpora = data.dataset, _corpora_digest(config.data, tokenizers)
     config = with_decoding_for(config, run.earlier_config() if checkpoint else None, dataset, tokenizers)
     if not checkpoint:
         require_language_codes(config, dataset, tokenizers, eval_sets)
     if checkpoint:
         before = with_data_digests(checkpoint.manifest, checkpoint.folder, run.earlier_config(), config.data, dataset)
-        manifest.progress = _resumed_progress(before, config, dataset)
+        manifest.progress = _resumed_progress(before, config, dataset, corpora)
         origin += describe_changes(run, config)
     if eval_sets:
         judged_by = digest_of([config.train.eval_metric, eval_sets[0].records])
@@ -100,17 +124,52 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Seq2SeqPlan:
         manifest.progress.is_evaluation_due |= is_scored_first and manifest.progress.step == 0
     manifest.progress.is_evaluation_due &= bool(eval_sets)
     manifest.progress.selection.is_outdated = not eval_sets
-    manifest.data, manifest.corpora, manifest.seed = dataset.digest, training_data_digest(config.data), config.seed
+    manifest.data, manifest.corpora, manifest.seed = dataset.digest, corpora, config.seed
     return Seq2SeqPlan(
         config, run, manifest, stored, origin, with_eval, tokenizers, dataset, data.cache_folder, eval_sets
     )
 
 
-def _resumed_progress(manifest: Manifest, config: Config, dataset: Dataset) -> Progress:
+def _with_new_tokens(config: Config, count: int) -> Config:
+    if (lora := config.train.lora) is None or lora.new_tokens is not None:
+        return config
+    train = config.train.model_copy(update={"lora": lora.model_copy(update={"new_tokens": count})})
+    return config.model_copy(update={"train": train})
+
+
+def _adapter_settings(config: Config) -> dict[str, Any] | None:
+    if (lora := config.train.lora) is None:
+        return None
+    return lora.model_dump(exclude={"dropout", "targets"}) | {
+        "blocks": list(adapted_blocks(config.model, config.train))
+    }
+
+
+def _require_same_adapters(config: Config, before: Manifest, run: RunDirectory) -> None:
+    if (now := _adapter_settings(config)) == before.lora:
+        return
+    change = f"was trained {'with' if before.lora else 'without'} `train.lora`"
+    if now and before.lora:
+        key = next(key for key in now if now[key] != before.lora[key])
+        change = f"was trained with `train.lora.{key}: {before.lora[key]}`"
+        change = "has adapters in other blocks (`train.lora.targets`, `train.freeze`)" if key == "blocks" else change
+    raise InputError(
+        f"The run in {run.path} {change}, which cannot change on the way. Undo the change, or go on from its weights "
+        f"in a new `model_dir`, with `train.init_from: {run.path}`."
+    )
+
+
+def _corpora_digest(data: DataConfig, tokenizers: Tokenizers) -> str:
+    """A multilingual model's languages are in its rows."""
+    digest = training_data_digest(data)
+    return digest_of([digest, [each.direction(data) for each in data.train]]) if tokenizers.languages else digest
+
+
+def _resumed_progress(manifest: Manifest, config: Config, dataset: Dataset, corpora: str) -> Progress:
     progress = manifest.progress
     if manifest.data is None or (manifest.data, manifest.seed) == (dataset.digest, config.seed):
         return progress
-    if (manifest.corpora, manifest.seed) == (training_data_digest(config.data), config.seed):
+    if (manifest.corpora, manifest.seed) == (corpora, config.seed):
         log.warning(
             "The training files are unchanged, but they are now read or filtered otherwise, by a newer tfmp or for "
             "another `data.eval`. The run keeps its weights and its step, and begins its current epoch again."
@@ -120,7 +179,7 @@ def _resumed_progress(manifest: Manifest, config: Config, dataset: Dataset) -> P
     if manifest.seed != config.seed:
         change = f"`seed` is {config.seed}, and this run has used {manifest.seed}"
     else:
-        change = "The training data (its text, weights, filters or length limits) is not what this run has trained on"
+        change = "The training data (its text, languages, weights, filters or length limits) is not this run's"
     if not config.data.allow_change:
         raise InputError(
             f"{change}, so it cannot resume exactly. Undo the change; or pass --set data.allow_change=true "

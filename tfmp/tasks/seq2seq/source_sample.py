@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tfmp.config import Config
 from tfmp.data.dataset import Dataset
 from tfmp.data.held_out import HeldOut
+from tfmp.data.token_cache import for_corpus
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.errors import InputError
 from tfmp.generate.sentences import sentence_ends
@@ -47,6 +48,7 @@ def require_language_codes(
             )
     tags = SourceTags.of(config, tokenizers.source)
     for each in eval_sets:
+        for_corpus(tokenizers, each.corpus, config.data)
         if number := tags.first_without_choice(source for source, _ in each.pairs):
             raise InputError(
                 f"Pair {number} of {each.corpus} does not say what to translate it into. Give that set of `data.eval` "
@@ -59,5 +61,7 @@ def _share_of_paragraphs(dataset: Dataset, tokenizers: Tokenizers) -> float:
     for part, kept in zip(dataset.corpus.parts, dataset.kept_by_part, strict=True):
         sources = (dataset.corpus.source[index].tolist() for index in kept[::stride])
         stop = -1 if tokenizers.source_end_token else None
-        texts += tokenizers.source.decode_all([ids[part.prefix_tokens : stop] for ids in sources])
+        texts += tokenizers.source.decode_all(
+            [ids[tokenizers.opening_length + part.prefix_tokens : stop] for ids in sources]
+        )
     return sum(bool(sentence_ends(text)) for text in texts) / len(texts)

@@ -12,14 +12,16 @@ from tfmp.data.dataset import Dataset
 from tfmp.data.rows import empty_rows
 from tfmp.data.stream import BatchShape, Cursor, PackedPairs, RowStream
 from tfmp.data.tokenizer import Vocabulary, padded_vocabulary
-from tfmp.engines.base import CompilerOptions, Engine, Group, Shape, State, Tensor, Trainer
+from tfmp.engines.base import FROZEN, CompilerOptions, Engine, Group, Shape, State, Tensor, Trainer
 from tfmp.engines.facts import ValueRanges
 from tfmp.engines.runtime import Runtime
 from tfmp.engines.value_ranges import measure_ranges
 from tfmp.kernels.fp8 import OUTPUT_LAYER
 from tfmp.kernels.interface import Kernels
 from tfmp.kernels.reference import ReferenceKernels
+from tfmp.layers.lora import is_adapter
 from tfmp.layers.weights import initial_weights
+from tfmp.models.blocks import adapted_blocks
 from tfmp.models.model import TranslationModel, build_model
 from tfmp.training.kernel_choice import KernelChoice
 from tfmp.training.optimizers import Optimizer
@@ -41,21 +43,33 @@ class Seq2SeqTask(Task):
         kernel_choice: KernelChoice,
     ) -> None:
         self.model = model = build_model(config.model, vocabulary, runtime.precision)
+        if config.train.lora:
+            model.add_adapters(config.train)
         self._specs = specs = model.weight_specs()
         self._frozen = frozen_weights(config.train, specs)
+        if config.train.lora:
+            self._frozen = frozenset(name for name in specs if not is_adapter(name))
+        model.freeze(self._frozen)
         trained = {name: spec.shape for name, spec in specs.items() if name not in self._frozen}
         super().__init__(config, shape, kernel_choice, model.dtype_policy, trained)
-        self.copied = [name for name, spec in specs.items() if len(spec.shape) > 1]
+        self.copied = [name for name, spec in specs.items() if len(spec.shape) > 1 and not is_adapter(name)]
         if runtime.precision == "fp8":
             self.fp8_layers = model.dense_layers() + [OUTPUT_LAYER] * config.train.fp8_output_layer
             self.fp8_neighbours = model.norm_neighbours()
         self._runtime, self._dataset = runtime, dataset
         self._optimizer = Optimizer(config.optimizer, specs, model.compute_dtype)
-        self._flops_a_token = model.training_flops(config.data.max_length, self._frozen)
+        self._flops_a_token = model.training_flops(config.data.max_length)
 
     def initial_state(self, stored: dict[str, Arrays] | None) -> State:
-        stored = stored or {"weights": initial_weights(self._specs, self.config.seed)}
-        return self._optimizer.initial_state(stored, self._frozen)
+        """A base model brings no adapters."""
+        given = stored["weights"] if stored else {}
+        new = {
+            name: spec for name, spec in self._specs.items() if not given or (is_adapter(name) and name not in given)
+        }
+        weights = given | initial_weights(new, self.config.seed)
+        self.base = {name: weight for name, weight in weights.items() if name in self._frozen}
+        state = self._optimizer.initial_state({name: weights[name] for name in self.gradient_shapes}, stored or {})
+        return state | ({FROZEN: self.base} if self.base else {})
 
     def batches(self, cursor: Cursor, steps: range) -> Iterator[Batch]:
         stream, peers = (
@@ -128,8 +142,16 @@ class Seq2SeqTask(Task):
         )
         if train.rdrop_weight:
             yield f"R-Drop:    weight {train.rdrop_weight:g}; each batch runs twice, and tokens/s and MFU count it once"
-        if self._frozen:
-            count = sum(self._specs[name].size for name in self._frozen)
+        count = sum(self._specs[name].size for name in self._frozen)
+        if lora := train.lora:
+            blocks = dict.fromkeys(size.names[0] for size in adapted_blocks(settings, train).values())
+            trained = sum(self._specs[name].size for name in self.gradient_shapes)
+            rows = f", and for {lora.new_tokens:,} new token(s)" if lora.new_tokens else ""
+            yield (
+                f"LoRA:      rank {lora.rank}, alpha {lora.alpha:g}, in {', '.join(blocks)}{rows}; "
+                f"{trained:,} weights train, and {count:,} are frozen"
+            )
+        elif self._frozen:
             yield f"Frozen:    {count:,} of those weights, in {', '.join(train.freeze)}"
         yield f"Batch:     {self.shape}"
 

@@ -26,7 +26,7 @@ class Validator:
 
     def __init__(self, sets: Sequence[HeldOut], tokenizers: Tokenizers, step: TrainingStep, model: Any) -> None:
         self._config = config = step.task.config
-        self._trainer, budget = step.trainer, step.task.shape.batch_tokens
+        self._step, budget = step, step.task.shape.batch_tokens
         self._sets = [(each, self._prepared(each, tokenizers, budget)) for each in sets]
         self.scorer = Scorer(step.engine, [model], config.data.max_length, min(budget, _MOST_SCORING_SLOTS))
         lengths, tags = config.data.length_limits, SourceTags.of(config, tokenizers.source)
@@ -35,13 +35,17 @@ class Validator:
         )
 
     def _prepared(self, held_out: HeldOut, tokenizers: Tokenizers, budget: int) -> EvaluationSet:
-        text_metrics = None
+        text_metrics, languages = None, held_out.corpus.direction(self._config.data)
         if self._config.train.eval_metric != "loss":
-            language = held_out.corpus.output_language(self._config.data)
-            text_metrics = TextMetrics(language, [target for _, target in held_out.pairs], may_substitute=True)
-        prepared = EvaluationSet(held_out.pairs, tokenizers, text_metrics)
+            text_metrics = TextMetrics(languages[1], [target for _, target in held_out.pairs], may_substitute=True)
+        prepared = EvaluationSet(held_out.pairs, tokenizers, text_metrics, languages)
         for number, pair in enumerate(prepared.encoded, 1):
-            if (length := max(map(len, pair))) > budget:
+            if (length := max(map(len, pair))) > (limit := self._config.model.position_limit or length):
+                raise InputError(
+                    f"Pair {number} of {held_out.corpus} has {length:,} tokens, and the model has {limit:,} positions. "
+                    "Split or remove it."
+                )
+            if length > budget:
                 raise InputError(
                     f"Pair {number} of {held_out.corpus} has {length:,} tokens, more than a whole batch "
                     f"({budget:,}). Split or remove it, or raise `train.batch_tokens`."
@@ -54,7 +58,7 @@ class Validator:
                 raise CancelledError
 
         self.scorer.before_batch = self.decoder.before_batch = go_on
-        weights = self._trainer.group("ema" if self._config.optimizer.ema_decay else "weights")
+        weights = self._step.weights("ema" if self._config.optimizer.ema_decay else "weights")
         by_set: list[tuple[HeldOut, dict[str, Any]]] = []
         for held_out, prepared in self._sets:
             results, translations = prepared.evaluate(

@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-import numpy as np
 from pydantic import Field
 
 from tfmp.config.keys import Size
 from tfmp.data.tokenizer import Tokenizers, Vocabulary
 from tfmp.models.huggingface import (
-    Arrays,
     Converter,
     HuggingFaceFile,
+    Stored,
     TheirTokenizer,
     Weight,
     attention,
@@ -21,7 +20,7 @@ from tfmp.models.huggingface import (
     read_json,
     tables,
 )
-from tfmp.models.transformer import t5_tokenizer
+from tfmp.models.t5 import tokenizer
 from tfmp.models.transformer.config import Transformer
 
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "swish": "swish", "silu": "swish"}
@@ -58,6 +57,7 @@ class T5(Converter[Transformer]):
     fixed: ClassVar[dict[str, Any]] = {
         "type": "transformer",
         "positions": "relative",
+        "embedding_norm": False,
         "norm": "pre",
         "norm_type": "rms",
         "bias": False,
@@ -66,11 +66,11 @@ class T5(Converter[Transformer]):
         "output_bias": False,
     }
 
-    def read_settings(self, folder: Path, weights: Arrays) -> dict[str, Any]:
+    def read_settings(self, folder: Path, weights: Stored) -> dict[str, Any]:
         hf = read_json(folder / "config.json", _Config)
         function = "gelu_new" if hf.feed_forward_proj == "gated-gelu" else hf.feed_forward_proj.split("-")[-1]
         shared = next((weights[name] for name in (*_SHARED, _TARGET) if name in weights), None)
-        has_own_output = _OUTPUT in weights and shared is not None and not np.array_equal(weights[_OUTPUT], shared)
+        has_own_output = _OUTPUT in weights and shared is not None and not weights[_OUTPUT].equals(shared)
         is_tied = not has_own_output and (hf.tie_word_embeddings or (_OUTPUT in weights and shared is not None))
         return {
             "encoder_layers": hf.num_layers,
@@ -128,7 +128,7 @@ class T5(Converter[Transformer]):
                 yield from dense(f"{ours}.ffn.output", [f"{ffn}.wo"], model.ffn_size, model.hidden_size, model)
                 yield from norm(f"{ours}.ffn", f"{hf}.{len(blocks)}.layer_norm", model)
 
-    def unused(self, model: Transformer, weights: Arrays) -> list[str]:
+    def unused(self, model: Transformer, weights: Stored) -> list[str]:
         return list(weights.keys() & {"decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"})
 
     def obstacles(self, model: Transformer, tokenizers: Tokenizers) -> Iterator[str]:
@@ -136,11 +136,11 @@ class T5(Converter[Transformer]):
             yield f"`model.tie_embeddings: {model.tie_embeddings}`"
         elif model.scale_output and model.has_output_table:
             yield "`model.scale_output` with an output table of its own"
-        yield from t5_tokenizer.obstacles(tokenizers)
+        yield from tokenizer.obstacles(tokenizers)
 
     def read_tokenizer(self, folder: Path) -> TheirTokenizer:
         hf = read_json(folder / "config.json", _Config)
-        return t5_tokenizer.read(folder, hf.vocab_size, hf.decoder_start_token_id or 0, hf.eos_token_id)
+        return tokenizer.read(folder, hf.vocab_size, hf.decoder_start_token_id or 0, hf.eos_token_id)
 
     def write_tokenizer(self, tokenizers: Tokenizers, folder: Path) -> dict[str, Any]:
-        return t5_tokenizer.write(tokenizers.target, folder)
+        return tokenizer.write(tokenizers.target, folder)

@@ -1,4 +1,7 @@
-"""T5's tokenizer, which `transformers` saves as a SentencePiece model, as tokenizer.json, or as both."""
+"""T5's tokenizer, which `transformers` saves as a SentencePiece model, as tokenizer.json, or as both.
+
+A run always holds it as a SentencePiece model, since a SavedModel can run no other.
+"""
 
 import base64
 import binascii
@@ -7,22 +10,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from tfmp.data.tokenizer import SHARED_MODEL, SPACE_MARK, Tokenizer, Tokenizers, load_piece_model, piece_messages
+import tokenizers as library
+
+from tfmp.data.pipeline import PIPELINE_FILE, unigram_pipeline
+from tfmp.data.token_table import is_unused
+from tfmp.data.tokenizer import SHARED_MODEL, Tokenizer, Tokenizers, load_piece_model, piece_messages
 from tfmp.errors import InputError
 from tfmp.models.huggingface import (
     AddedToken,
     HuggingFaceFile,
     TheirTokenizer,
     TokenizerConfig,
-    added_token,
     read_json,
     read_piece_model,
     token_table,
-    write_json,
 )
 
 _SIGNS = ["<pad>", "</s>", "<unk>"]  # at the ids that `transformers` takes for granted
-_SENTINEL, _UNUSED = re.compile(r"<extra_id_\d+>"), re.compile(r"<unused_\d+>")
+_SENTINEL = re.compile(r"<extra_id_\d+>")
 
 
 class _Unigram(HuggingFaceFile):
@@ -68,7 +73,7 @@ def read(folder: Path, size: int, start_id: int, end_id: int) -> TheirTokenizer:
         added = {
             len(pieces) + n: f"<extra_id_{options.extra_ids - 1 - n}>" for n in range(min(size, options.extra_ids))
         } | added
-    tags = [token for token in added.values() if token not in signs and not _UNUSED.fullmatch(token)]
+    tags = [token for token in added.values() if token not in signs and not is_unused(token)]
     table = token_table(dict(enumerate(pieces)) | added, size, start_id, end_id, signs[0], tags, folder)
     return TheirTokenizer({SHARED_MODEL: content}, table, table)
 
@@ -102,43 +107,18 @@ def obstacles(tokenizers: Tokenizers) -> Iterator[str]:
 def write(side: Tokenizer, folder: Path) -> dict[str, Any]:
     assert side.model is not None
     model, tokens = piece_messages().ModelProto.FromString(side.model), list(side.tokens)
-    while _UNUSED.fullmatch(tokens[-1]):
+    while is_unused(tokens[-1]):
         tokens.pop()
     scores, tags = {piece.piece: piece.score for piece in model.pieces}, side.table.tags if side.table else ()
-    # A tag that was added for fine-tuning is text, which decoding must keep.
-    added = {
-        index: added_token(token, token in _SIGNS or bool(_SENTINEL.fullmatch(token) or _UNUSED.fullmatch(token)))
-        for index, token in enumerate(tokens)
-        if token in _SIGNS or token in tags or token not in scores
-    }
-    rules = base64.b64encode(model.normalizer_spec.precompiled_charsmap).decode()
-    spaces = {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": "always", "split": True}
-    first, second, end = (
-        {kind: {"id": name, "type_id": 0}}
-        for kind, name in (("Sequence", "A"), ("Sequence", "B"), ("SpecialToken", "</s>"))
-    )
-    content = {
-        "version": "1.0",
-        "added_tokens": [{"id": index, **token} for index, token in added.items()],
-        "normalizer": {"type": "Precompiled", "precompiled_charsmap": rules} if rules else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": [first, end],
-            "pair": [first, end, second, end],
-            "special_tokens": {"</s>": {"id": "</s>", "ids": [side.end_id], "tokens": ["</s>"]}},
-        },
-        "decoder": spaces,
-        "model": {
-            "type": "Unigram",
-            "unk_id": side.unknown_id,
-            "vocab": [[token, scores.get(token, 0.0)] for token in tokens],
-        },
-    }
-    write_json(folder / "tokenizer.json", content)
-    if (
-        list(scores) == tokens[: len(scores)]
-    ):  # which an extended vocabulary is not, as its new ids follow the sentinels
+    pieces = [(token, scores.get(token, 0.0)) for token in tokens]
+    built = unigram_pipeline(pieces, side.unknown_id, model.normalizer_spec.precompiled_charsmap)
+    built.post_processor = library.processors.TemplateProcessing("$A </s>", "$A </s> $B </s>", [("</s>", side.end_id)])
+    for token in (token for token in tokens if token in _SIGNS or token in tags or token not in scores):
+        # A tag that was added for fine-tuning is text, which decoding must keep.
+        is_special = token in _SIGNS or bool(_SENTINEL.fullmatch(token)) or is_unused(token)
+        built.add_tokens([library.AddedToken(token, special=is_special, normalized=False)])
+    (folder / PIPELINE_FILE).write_text(built.to_str(), encoding="utf-8")
+    if list(scores) == tokens[: len(scores)]:  # not once it is extended, as its new ids follow the sentinels
         (folder / "spiece.model").write_bytes(side.model)
     sentinels = [token for token in tokens if _SENTINEL.fullmatch(token)]
     return {"tokenizer_class": "T5Tokenizer", "extra_ids": len(sentinels), "additional_special_tokens": sentinels[::-1]}

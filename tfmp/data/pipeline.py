@@ -1,0 +1,81 @@
+"""A tokenizer.json, which the `tokenizers` library runs. It only splits and joins: the ids are the token table's."""
+
+import json
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import tokenizers
+
+from tfmp.errors import InputError
+
+PIPELINE_FILE = "tokenizer.json"
+
+
+def load_pipeline(content: bytes, name: str) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_buffer(content)
+    except Exception as error:  # the library raises no narrower kind
+        raise InputError(f"{name} is no tokenizer that `tokenizers` can load ({error}). Download it again.") from error
+
+
+class Pipeline:
+    def __init__(self, content: bytes, signs: Collection[str]) -> None:
+        """No text gives one of `signs`, however it is spelt."""
+        self.content = content
+        parts = json.loads(content) | dict.fromkeys(("post_processor", "truncation", "padding")) | {"added_tokens": []}
+        if _is_unigram(parts):  # which finds its signs inside words, unless they hold a space
+            parts["model"]["vocab"] = [[f" {p}" if p in signs else p, score] for p, score in parts["model"]["vocab"]]
+        self._tokenizer = load_pipeline(json.dumps(parts).encode(), PIPELINE_FILE)
+
+    def split(self, texts: list[str]) -> list[list[str]]:
+        return [encoding.tokens for encoding in self._tokenizer.encode_batch(texts)]
+
+    def join(self, pieces: list[str]) -> str:
+        return self._tokenizer.decoder.decode(pieces) if self._tokenizer.decoder else " ".join(pieces)
+
+    def normalize(self, texts: list[str]) -> list[str]:
+        return list(map(self._tokenizer.normalizer.normalize_str, texts)) if self._tokenizer.normalizer else texts
+
+
+def unigram_pipeline(pieces: Sequence[tuple[str, float]], unknown_id: int, rules: bytes) -> tokenizers.Tokenizer:
+    """What a SentencePiece model with those pieces and those rules of normalisation does."""
+    built = tokenizers.Tokenizer(tokenizers.models.Unigram(list(pieces), unknown_id, False))
+    if rules:
+        built.normalizer = tokenizers.normalizers.Precompiled(rules)
+    steps = [tokenizers.pre_tokenizers.WhitespaceSplit(), tokenizers.pre_tokenizers.Metaspace()]
+    built.pre_tokenizer, built.decoder = tokenizers.pre_tokenizers.Sequence(steps), tokenizers.decoders.Metaspace()
+    return built
+
+
+def with_characters(content: bytes, characters: Iterable[str]) -> bytes:
+    """Each gets a piece that is rarer than any other, so text which had pieces is split as before."""
+    parts = json.loads(content)
+    vocabulary = parts["model"]["vocab"]
+    lowest = min(score for _, score in vocabulary) if _is_unigram(parts) else None
+    for character in sorted(characters):
+        if lowest is None:
+            vocabulary.setdefault(character, max(len(vocabulary), 1 + next(reversed(vocabulary.values()))))
+        else:
+            vocabulary.append([character, lowest])
+    return json.dumps(parts, ensure_ascii=False).encode()
+
+
+def with_ids(content: bytes, tokens: Sequence[str], special: Collection[str], tags: Collection[str]) -> bytes:
+    parts = json.loads(content)
+    scores = dict(parts["model"]["vocab"])
+    if _is_unigram(parts):
+        parts["model"]["vocab"] = [[token, scores.get(token, 0.0)] for token in tokens]
+    else:
+        parts["model"]["vocab"] = {token: index for index, token in enumerate(tokens)}
+    known = set(tokens)
+    parts["added_tokens"] = [token for token in parts["added_tokens"] if token["content"] in known]
+    tokenizer = load_pipeline(json.dumps(parts).encode(), PIPELINE_FILE)
+    listed = {token["content"] for token in parts["added_tokens"]}
+    tokenizer.add_special_tokens([token for token in special if token not in listed])
+    tokenizer.add_tokens([tokenizers.AddedToken(tag, normalized=False) for tag in tags if tag not in listed])
+    return str(tokenizer.to_str()).encode()
+
+
+def _is_unigram(parts: dict[str, Any]) -> bool:
+    """Older files do not name their model's type."""
+    return isinstance(parts["model"]["vocab"], list)

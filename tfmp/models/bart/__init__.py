@@ -1,0 +1,1 @@
+"""BART and mBART-50, in `transformers`."""

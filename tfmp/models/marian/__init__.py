@@ -1,0 +1,1 @@
+"""Marian, the architecture of the OPUS-MT models, in `transformers`."""

@@ -1,0 +1,1 @@
+"""T5 and Flan-T5, in `transformers`."""
