@@ -12,7 +12,6 @@ from tfmp.engines import Runtime
 from tfmp.errors import InputError
 from tfmp.generate.evaluation import EvaluationSet
 from tfmp.generate.loaded import LoadedModel
-from tfmp.generate.metrics import TextMetrics
 from tfmp.logs import log, waiting_for
 from tfmp.tasks.seq2seq.inputs import eval_sets_at_hand
 
@@ -43,15 +42,13 @@ def _wins(run: RunDirectory, runtime: Runtime, average: Checkpoint, if_untested:
     rival, description = run.best_or_newest()
     held_out, metric = sets[0], config.train.eval_metric
     tokenizers = run.read_tokenizers(config.data.source_end_token)
-    references, languages = [target for _, target in held_out.pairs], held_out.corpus.direction(config.data)
-    text_metrics = None if metric == "loss" else TextMetrics(languages[1], references, may_substitute=True)
-    evaluation = EvaluationSet(held_out.pairs, tokenizers, text_metrics, languages)
     try:
         with waiting_for("the average to be evaluated"):
             trained = Trained(config, tokenizers, average.inference_weights(), "the average", average.manifest)
             loaded = LoadedModel([trained], runtime)
+            evaluation = EvaluationSet.of(held_out, config, loaded.reader)
             ours, theirs = (
-                evaluation.evaluate(weights, loaded.scorer, loaded.decoder, config.decoding, held_out.prefix)[0][metric]
+                evaluation.evaluate(weights, loaded.scorer, loaded.decoder)[0][metric]
                 for weights in (loaded.weights, loaded.engine.put([rival.inference_weights()]))
             )
     except InputError as error:  # such as lack of memory, which should not cost the average itself

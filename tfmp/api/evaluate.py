@@ -17,6 +17,7 @@ from tfmp.errors import InputError
 from tfmp.generate.evaluation import EvaluationSet
 from tfmp.generate.loaded import LoadedModel
 from tfmp.generate.metrics import TextMetrics
+from tfmp.generate.review import Review
 from tfmp.generate.translation import as_one_line, not_finite
 from tfmp.logs import log
 from tfmp.tasks.seq2seq.inputs import read_references
@@ -29,11 +30,12 @@ class EvaluateOptions:
     output: Path | None = None  # for the translations
     compare_to: Sequence[Path] = ()  # another run, or an ensemble of runs
     compare_precision: str | None = None
+    glossary: Path | None = None
 
 
 def evaluate_files(model: ModelChoice, files: PairFiles, options: EvaluateOptions) -> dict[str, Any]:
     corpora, data = files.corpora(model.model_dirs[0])
-    require_writable(options.output, [*model.model_dirs, *options.compare_to])
+    require_writable(options.output, [*model.model_dirs, *options.compare_to, *filter(None, [options.glossary])])
     for corpus in corpora:
         if options.output and is_file_of(corpus, options.output):
             raise InputError(
@@ -101,9 +103,14 @@ def _evaluate(
 ) -> tuple[dict[str, Any], list[str]]:
     loaded.require_scorable(pairs, str(corpus), options.most_tokens)
     settings = loaded.search_settings(options.search)
-    prefix, languages = settings.source_prefix or "", (settings.source_language, settings.target_language)
-    evaluation = EvaluationSet(loaded.prefixed(pairs, prefix), loaded.tokenizers, metrics, languages, references[1:])
-    results, translations = evaluation.evaluate(loaded.weights, loaded.scorer, loaded.decoder, settings, prefix)
-    if not math.isfinite(results["loss"]):
+    settings = settings.model_copy(update={"target_language": settings.target_language or metrics.language})
+    sources, review = [source for source, _ in pairs], Review(loaded.glossary_for(options.glossary, settings))
+    loaded.tags.require_choice(sources, settings.source_prefix or "")
+    evaluation = EvaluationSet(pairs, loaded.reader, settings, metrics, references[1:])
+    if not math.isfinite((results := evaluation.loss(loaded.weights, loaded.scorer))["loss"]):
         raise not_finite(f"the references of {corpus}", loaded.engine.runtime.precision)
-    return results, translations
+    best = [hypotheses[0] for hypotheses in loaded.translate(sources, settings, review)]
+    for line, translation in enumerate(best, 1):
+        review.count(line, translation.problems)
+    translations = [translation.text for translation in best]
+    return results | evaluation.measure(translations) | review.rates(), translations

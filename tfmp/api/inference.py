@@ -1,36 +1,27 @@
 """Translating and scoring files with a trained model."""
 
-import io
 import itertools
 import math
-import sys
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
-from tfmp.api.output_file import opened_output, refuse_writing_over, require_writable
-from tfmp.api.target_prefixes import target_prefixes
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.trained import Trained, open_ensemble, run_folder
 from tfmp.config import Corpus, DataConfig, load_config
 from tfmp.data.identity import ensure_present, is_rereadable
 from tfmp.data.language_codes import Languages
 from tfmp.data.readers import read_bare_pairs
-from tfmp.data.readers.lines import line_groups
-from tfmp.data.readers.opening import open_bytes
 from tfmp.data.readers.records import DROPPED
 from tfmp.data.readers.warnings import collecting_warnings
 from tfmp.data.token_cache import in_chunks
 from tfmp.engines.choosing import choose_inference_runtime
 from tfmp.engines.opening import load_framework
 from tfmp.engines.runtime import ENGINE_NAMES, Runtime
-from tfmp.generate.loaded import LoadedModel, require_n_best
-from tfmp.generate.translation import Translation, as_one_line
+from tfmp.generate.loaded import LoadedModel
 from tfmp.hardware.nvml import query_gpus
-from tfmp.logs import format_duration, log
+from tfmp.logs import log
 
 
 @dataclass(frozen=True)
@@ -58,43 +49,6 @@ class ModelChoice:
         )
         load_framework(runtime.backend)
         return LoadedModel(members, runtime)
-
-
-def translate_file(
-    model: ModelChoice,
-    source: Path | None,
-    output: Path | None,
-    search: Mapping[str, Any],
-    n_best: int,
-    as_line: Callable[[list[Translation]], str],
-    target_prefix: Path | None = None,
-) -> None:
-    """From stdin and to stdout where there is no path. Lines are answered as they arrive."""
-    name = str(source or "stdin")
-    require_writable(output, model.model_dirs)
-    with ExitStack() as files:
-        stream = files.enter_context(open_bytes(source)) if source else sys.stdin.buffer
-        refuse_writing_over(cast(IO[bytes], stream), output)
-        prefixes = files.enter_context(target_prefixes(target_prefix, source, output))
-        loaded = model.load()
-        settings = loaded.search_settings(search)
-        require_n_best(n_best, settings)
-        write = files.enter_context(opened_output(output))
-        done, seconds = 0, 0.0
-        for lines in line_groups(cast(io.BufferedIOBase, stream), name):
-            loaded.tags.require_choice(lines, settings.source_prefix or "", done + 1)
-            began = time.perf_counter()
-            results = loaded.decoder.translate(
-                loaded.weights, lines, settings, done + 1, prefixes.take(len(lines)), n_best
-            )
-            done, seconds = done + len(lines), seconds + time.perf_counter() - began
-            write("".join(as_one_line(as_line(found)) + "\n" for found in results))
-            del results  # or they would stay in memory while the next lines are translated
-        prefixes.require_end()
-    log.info(
-        f"Translated {done:,} line(s) in {format_duration(seconds)}, of which the first batch of each of "
-        f"{len(loaded.decoder.shapes)} shape(s), compiling, took {format_duration(loaded.decoder.first_run_seconds)}"
-    )
 
 
 @dataclass(frozen=True)
@@ -154,6 +108,6 @@ def score_files(
     languages = loaded.languages_for(asked)
     for chunk in itertools.chain(first, chunks):
         loaded.require_scorable(chunk, str(corpus), most_tokens, first_pair=done + 1)
-        scores = loaded.score(loaded.prefixed(chunk, prefix, done + 1), languages, first_pair=done + 1)
+        scores = loaded.score(chunk, prefix, languages, first_pair=done + 1)
         yield [math.nan if pair is DROPPED else score for pair, score in zip(chunk, scores, strict=True)]
         done += len(chunk)

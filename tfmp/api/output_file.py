@@ -4,6 +4,7 @@ import gzip
 import os
 import re
 import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -46,10 +47,10 @@ def _is_stream(path: Path) -> bool:
 
 
 @contextmanager
-def opened_output(path: Path | None) -> Iterator[Callable[[str], None]]:
+def opened_output(path: Path | None) -> Iterator[Callable[[str | bytes], object]]:
     """Yields a function that writes and flushes, through gzip if the name ends in .gz. With no path, to stdout."""
     if path is None:
-        yield lambda text: print(text, end="", flush=True)
+        yield lambda text: print(text, end="", flush=True) if isinstance(text, str) else sys.stdout.buffer.write(text)
         return
     with reporting_write_errors(path), ExitStack() as files:
         written = path if _is_stream(path) else files.enter_context(replacing(path))
@@ -57,9 +58,9 @@ def opened_output(path: Path | None) -> Iterator[Callable[[str], None]]:
         if path.suffix == ".gz":
             stream = files.enter_context(gzip.GzipFile(path.name, "wb", fileobj=stream))
 
-        def write(text: str) -> None:
+        def write(text: str | bytes) -> None:
             with reporting_write_errors(path):  # here, or the reader around it would take the failure for its own
-                stream.write(text.encode())
+                stream.write(text.encode() if isinstance(text, str) else text)
                 stream.flush()
 
         yield write

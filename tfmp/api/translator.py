@@ -13,8 +13,10 @@ from tfmp.engines.choosing import choose_inference_runtime
 from tfmp.engines.opening import as_guest, loaded_backend
 from tfmp.errors import InputError, explaining_system_errors
 from tfmp.generate.loaded import LoadedModel, require_n_best
+from tfmp.generate.review import Review
 from tfmp.generate.translation import Translation
 from tfmp.hardware.nvml import query_gpus
+from tfmp.logs import log
 
 
 class SearchOptions(TypedDict, total=False):
@@ -28,6 +30,7 @@ class SearchOptions(TypedDict, total=False):
     source_language: str | None
     target_language: str | None
     split_sentences: bool | None
+    protect_codes: bool | None
     max_input_length: int | None
     max_output_length: int | None
     sampling_topk: int | None
@@ -61,16 +64,27 @@ class Translator:
             self._loaded = LoadedModel(members, runtime, configure=False)
 
     def translate(
-        self, lines: Iterable[str], *, target_prefix: Iterable[str] | None = None, **options: Unpack[SearchOptions]
+        self,
+        lines: Iterable[str],
+        *,
+        target_prefix: Iterable[str] | None = None,
+        glossary: str | os.PathLike[str] | None = None,
+        **options: Unpack[SearchOptions],
     ) -> list[str]:
         """The best translation of each line. `target_prefix` has, for each line, the text that it must begin with."""
-        return [found[0].text for found in self.search(lines, target_prefix=target_prefix, **options)]
+        found, review = self.search(lines, target_prefix=target_prefix, glossary=glossary, **options), Review()
+        for line, hypotheses in enumerate(found, 1):
+            review.count(line, hypotheses[0].problems)
+        if review.flagged:
+            log.warning(f"{review.summary()}. `Translator.search` gives each one's `problems`.")
+        return [hypotheses[0].text for hypotheses in found]
 
     def search(
         self,
         lines: Iterable[str],
         *,
         target_prefix: Iterable[str] | None = None,
+        glossary: str | os.PathLike[str] | None = None,
         n_best: int | None = None,
         **options: Unpack[SearchOptions],
     ) -> list[list[Translation]]:
@@ -78,14 +92,15 @@ class Translator:
         loaded, sources = self._loaded, _as_list(lines)
         settings = loaded.search_settings(options)
         require_n_best(1 if n_best is None else n_best, settings)
-        loaded.tags.require_choice(sources, settings.source_prefix or "")
+        with explaining_system_errors():
+            review = Review(loaded.glossary_for(None if glossary is None else Path(glossary), settings))
         prefixes = None if target_prefix is None else _as_list(target_prefix)
         if prefixes is not None and len(prefixes) != len(sources):
             raise InputError(
                 f"There are {len(sources)} lines and {len(prefixes)} target prefixes. Give one for each, or ''."
             )
         with loaded.engine.own_settings():
-            found = loaded.decoder.translate(loaded.weights, sources, settings, prefixes=prefixes, draws=n_best or 1)
+            found = loaded.translate(sources, settings, review, prefixes=prefixes, draws=n_best or 1)
         return [hypotheses[:n_best] for hypotheses in found]
 
     def score(
@@ -106,7 +121,7 @@ class Translator:
         with loaded.engine.own_settings():
             prefix = loaded.prefix_for(source_prefix, target_language)
             languages = loaded.languages_for((source_language, target_language))
-            return loaded.score(loaded.prefixed(list(zip(left, right, strict=True)), prefix), languages)
+            return loaded.score(list(zip(left, right, strict=True)), prefix, languages)
 
 
 def _as_list(lines: Iterable[str]) -> list[str]:

@@ -16,7 +16,8 @@ from tfmp.files import cache_root, digest_of
 
 _DEFAULTS_OF_0_1 = {"decoding.early_stop": True, "decoding.max_input_length": 256}
 # Such a run has seen the leaked pairs already, so dropping them would cost its exact resume and gain nothing.
-_DEFAULTS_OF_TRAINED_RUNS = {"data.filters.eval_overlap": False}
+# And it has never seen a stand-in for an inline code.
+_DEFAULTS_OF_TRAINED_RUNS = {"data.filters.eval_overlap": False, "data.mask_codes": False}
 _WRITE_SECONDS, _COPY_SECONDS = 2, 60
 
 
@@ -32,10 +33,10 @@ def upgraded_manifest(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_config(stored: Config) -> Config:
-    """A translation run's stored config states every key that its release had, and 0.1.0 had no `early_stop`."""
-    if "early_stop" in (stated := stored.decoding.model_fields_set) or not stated:
-        return stored
-    return with_defaults(stored, _DEFAULTS_OF_0_1 | _DEFAULTS_OF_TRAINED_RUNS)
+    """A translation run's stored config states every key that its release had."""
+    if stored.decoding.model_fields_set and "early_stop" not in stored.decoding.model_fields_set:
+        stored = with_defaults(stored, _DEFAULTS_OF_0_1 | _DEFAULTS_OF_TRAINED_RUNS)
+    return with_defaults(stored, {"data.mask_codes": False}) if stored.data.train else stored
 
 
 def with_data_digests(

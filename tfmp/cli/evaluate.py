@@ -1,11 +1,19 @@
-"""Measure loss, perplexity, BLEU and chrF on a test set, and compare two runs."""
+"""Measure loss, perplexity, BLEU, chrF and the rate of flagged lines on a test set, and compare two runs."""
 
 import argparse
 import json
 from pathlib import Path
 from typing import Any
 
-from tfmp.cli.inference import add_model_flags, add_pair_flags, add_search_flags, model_choice, pair_files, search_flags
+from tfmp.cli.inference import (
+    add_glossary_flag,
+    add_model_flags,
+    add_pair_flags,
+    add_search_flags,
+    model_choice,
+    pair_files,
+    search_flags,
+)
 from tfmp.cli.options import add_json_flag
 from tfmp.precisions import PRECISIONS
 
@@ -17,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     add_pair_flags(parser, several_targets=True)
     add_search_flags(parser)
+    add_glossary_flag(parser)
     parser.add_argument("--output", type=Path, metavar="FILE", help="save the translations here")
     group = parser.add_argument_group("comparison", "Tests by a paired bootstrap whether a difference could be chance.")
     group.add_argument(
@@ -45,6 +54,7 @@ def run(options: argparse.Namespace) -> None:
         options.output,
         options.compare_to,
         options.compare_precision,
+        options.glossary,
     )
     results = evaluate_files(model_choice(options), pair_files(options), wishes)
     if options.json:
@@ -55,6 +65,10 @@ def run(options: argparse.Namespace) -> None:
     )
     for key, label in _LABELS.items():
         print(f"{label:17}{results[key]:.2f}  {results[f'{key}_signature']}")
+    rates = ", ".join(f"{kind} {share:.1%}" for kind, share in results["problems"].items() if kind != "flagged")
+    print(f"{'flagged':17}{results['problems']['flagged']:.1%} of the lines: {rates}")
+    if results["terms"]:
+        print(f"{'term accuracy':17}{results['term_accuracy']:.1%} of {results['terms']:,}")
     if "comparison" in results:
         _print_comparison(results)
 

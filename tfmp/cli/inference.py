@@ -26,6 +26,7 @@ _SEARCH_FLAGS = (
     "source_language",
     "target_language",
     "split_sentences",
+    "protect_codes",
     "max_input_length",
     "max_output_length",
     "sampling_topk",
@@ -45,6 +46,16 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--target_language", metavar="CODE", help="the same; in `evaluate` it also picks BLEU's tokeniser"
+    )
+
+
+def add_glossary_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--glossary",
+        type=Path,
+        action=Once,
+        metavar="FILE",
+        help="a table of terms and the translations they must have",
     )
 
 
@@ -72,6 +83,13 @@ def add_search_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--nosplit_sentences", dest="split_sentences", action="store_const", const=False, help="translate lines whole"
+    )
+    group.add_argument(
+        "--noprotect_codes",
+        dest="protect_codes",
+        action="store_const",
+        const=False,
+        help="give the model tags, variables and addresses as ordinary text, and take what it writes",
     )
     group.add_argument(
         "--max_input_length", type=positive, metavar="N", help="translate a sentence of more than N tokens in parts"

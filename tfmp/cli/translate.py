@@ -1,15 +1,10 @@
-"""Translate a file or a pipe, line for line."""
+"""Translate a file or a pipe line for line, or fill an XLIFF file's targets."""
 
 import argparse
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tfmp.cli.inference import add_model_flags, add_search_flags, model_choice, search_flags
-from tfmp.cli.options import Once, positive
-
-if TYPE_CHECKING:
-    from tfmp.generate.translation import Translation
+from tfmp.cli.inference import add_glossary_flag, add_model_flags, add_search_flags, model_choice, search_flags
+from tfmp.cli.options import Once, given_flags, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,24 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a file with a line for each input line, holding the text that its translation must begin with",
     )
+    parser.add_argument("--input_format", choices=("lines", "xliff"), help="default: by the file's name and content")
+    add_glossary_flag(parser)
+    parser.add_argument("--problems", type=Path, metavar="FILE", help="write a JSON object for each flagged line here")
     add_search_flags(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    from tfmp.api.inference import translate_file
+    from tfmp.api.translate import TranslateOptions, translate_file
 
-    def as_line(hypotheses: list["Translation"]) -> str:
-        return "\t".join(_fields(hypotheses, options))
-
-    model, search = model_choice(options), search_flags(options)
-    translate_file(model, options.input, options.output, search, options.n_best, as_line, options.target_prefix)
-
-
-def _fields(hypotheses: list["Translation"], options: argparse.Namespace) -> Iterator[str]:
-    """Always `n_best` translations, so that every line has the same columns."""
-    has_columns = options.n_best > 1 or options.with_scores
-    for rank in range(options.n_best):
-        hypothesis = hypotheses[min(rank, len(hypotheses) - 1)]
-        if options.with_scores:
-            yield f"{hypothesis.score:.4f}"
-        yield hypothesis.text.replace("\t", " ") if has_columns else hypothesis.text
+    names = ("n_best", "with_scores", "target_prefix", "input_format", "glossary", "problems")
+    wishes = TranslateOptions(options.input, options.output, search_flags(options), **given_flags(options, names))
+    translate_file(model_choice(options), wishes)

@@ -29,11 +29,11 @@ def without_compression(name: str) -> str:
 
 
 def format_of(name: str) -> str | None:
-    return _FORMAT_OF_SUFFIX.get(_suffix(name))
+    return _FORMAT_OF_SUFFIX.get(suffix_of(name))
 
 
 def is_archive(name: str) -> bool:
-    return _suffix(name) in _ARCHIVES
+    return suffix_of(name) in _ARCHIVES
 
 
 def is_glob(path: PurePath) -> bool:
@@ -42,8 +42,8 @@ def is_glob(path: PurePath) -> bool:
 
 def refusal_of_format(name: str) -> str | None:
     """What follows the file's name in a message, for a format that is known and cannot be read."""
-    return next((f"is {what}." for what, suffixes in _UNSUPPORTED.items() if _suffix(name) in suffixes), None)
+    return next((f"is {what}." for what, suffixes in _UNSUPPORTED.items() if suffix_of(name) in suffixes), None)
 
 
-def _suffix(name: str) -> str:
+def suffix_of(name: str) -> str:
     return without_compression(name).lower().rpartition(".")[2]

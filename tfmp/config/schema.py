@@ -164,6 +164,14 @@ class DataConfig(Section):
     extend_vocabulary: bool = _key(
         False, "With `train.init_from`, add the characters and special tokens that the base model's tokenizer lacks."
     )
+    mask_codes: bool = _key(
+        True,
+        "Show the model a stand-in for each tag, variable and address. If false, it sees those that its tokenizer can "
+        "spell as they are, and a memory's formatting is left out.",
+    )
+    glossary: Path | None = _key(
+        None, "A table of terms and their translations. The model learns to follow those that `--glossary` marks."
+    )
     source_end_token: bool = _key(True, "Whether the source ends with the end token.")
     max_length: Length = _key(
         128, "The most tokens in a source or a target, with its end token. Pairs are packed into rows this long."
@@ -348,6 +356,10 @@ class DecodingConfig(Section):
         True,
         "Translate a line sentence by sentence. If unset, training turns it off where a third of the corpus's sources "
         "hold several sentences.",
+    )
+    protect_codes: bool = _key(True, "Make tags, format variables, URLs and e-mail addresses come out as they went in.")
+    source_tags: tuple[str, ...] = _key(
+        (), "Tags, such as `<formal>`, that instruct the model and are no inline codes. If unset, training finds them."
     )
     max_input_length: Count | None = _key(
         None, "A sentence with more tokens is translated in parts, with a warning. If unset, it is training's limit."

@@ -39,6 +39,7 @@ class Dataset:
         self.kept_by_part = np.split(self.kept, np.searchsorted(self.kept, [span.start for span in corpus.spans()[1:]]))
         self.pairs_read, self.pairs_kept = len(corpus), len(self.kept)
         self.truncated = sum(part.truncated for part in corpus.parts)
+        self.with_terms = sum(part.with_terms for part in corpus.parts)
         self.pairs_an_epoch = [len(kept) for kept in self.kept_by_part]
         shares = [each.weight for each in data.train if each.weight]
         if data.temperature and self.pairs_kept:
@@ -88,6 +89,7 @@ class Dataset:
         return (
             f"{self.pairs_kept:,} of {self.pairs_read:,} pairs kept{dropped}"
             + f", {self.truncated:,} truncated" * bool(self.truncated)
+            + f", {self.with_terms:,} with marked terms" * bool(self.with_terms)
         )
 
     def remedy_for_drops(self) -> str:
@@ -107,4 +109,9 @@ def prepare_dataset(data: DataConfig, tokenizers: Tokenizers, eval_texts: Sequen
                 f"No pair is left of {corpus}: in all, {dataset.describe_counts()}. "
                 f"{dataset.remedy_for_drops()}{warnings}"
             )
+    if data.glossary and not dataset.with_terms:
+        raise InputError(
+            f"No training pair has a term of {data.glossary} together with its translation, so it would teach nothing. "
+            "Check its columns and the languages, or remove `data.glossary`."
+        )
     return dataset, folder

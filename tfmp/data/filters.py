@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tfmp.config.schema import DataConfig, Filters
+from tfmp.data.readers.inline_codes import FORMATTING_TAG
 from tfmp.data.tokenized import TokenizedCorpus
 from tfmp.files import digest_of
 
@@ -16,7 +17,8 @@ USUAL_RATIO = 3.0
 
 
 def text_hashes(lines: Iterable[str]) -> np.ndarray:
-    """The same for texts that differ in their spaces alone."""
+    """The same for texts that differ in their spaces or a memory's formatting alone."""
+    lines = (FORMATTING_TAG.sub("", line) if "<" in line else line for line in lines)
     digests = (hashlib.blake2b(" ".join(line.split()).encode(), digest_size=8).digest() for line in lines)
     return np.frombuffer(b"".join(digests), np.uint64)
 

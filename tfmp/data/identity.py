@@ -70,7 +70,15 @@ def training_data_digest(data: DataConfig) -> str:
     """Of all that the user decides about the rows. If they change and this does not, tfmp reads them otherwise."""
     corpora = [(corpus_digest(corpus, data), corpus.weight) for corpus in data.train]
     filters = data.filters.model_dump(exclude_defaults=True)
-    return digest_of([corpora, filters, data.temperature, data.max_length, data.length_limits, data.truncate])
+    recipe = [corpora, filters, data.temperature, data.max_length, data.length_limits, data.truncate]
+    return digest_of([*recipe, *filter(None, [glossary_digest(data)])])
+
+
+def glossary_digest(data: DataConfig) -> list[object] | None:
+    """With the languages, which pick its columns and how its terms are inflected."""
+    if data.glossary is None:
+        return None
+    return [[each.languages(data) for each in data.train], *map(_content_digest, shards_of(data.glossary))]
 
 
 def _content_digest(path: Path) -> str:

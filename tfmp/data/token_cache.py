@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from tfmp.config import Corpus, DataConfig
+from tfmp.data.examples import Examples
 from tfmp.data.filters import text_hashes
-from tfmp.data.identity import corpus_digest
+from tfmp.data.identity import corpus_digest, glossary_digest
 from tfmp.data.markers import MarkerFinder
 from tfmp.data.readers import read_bare_pairs, with_prefix
 from tfmp.data.readers.warnings import collecting_warnings
@@ -21,7 +22,7 @@ from tfmp.data.tokenizer import Tokenizer, Tokenizers
 from tfmp.files import atomic_directory, cache_root, digest_of, file_lock, file_sha256
 from tfmp.logs import log, progress_bar
 
-_FORMAT = 5  # raise it when a reader changes, or the cache keeps the old reading
+_FORMAT = 6  # raise it when a reader changes, or the cache keeps the old reading
 _CHUNK_PAIRS, _CHUNK_CHARACTERS = 20_000, 2_000_000
 _SIDES = ("source", "target")
 _ID_FILES = [f"{side}.{part}" for side in _SIDES for part in ("ids", "lengths")]
@@ -37,7 +38,8 @@ def tokenize_corpora(data: DataConfig, tokenizers: Tokenizers) -> Path:
     a batch is one gather from a few open files, however many corpora there are.
     """
     dtype = "uint16" if max(len(tokenizers.source), len(tokenizers.target)) <= 2**16 else "int32"
-    recipe = [_FORMAT, tokenizers.digest, data.length_limits if data.truncate else None]
+    recipe = [_FORMAT, tokenizers.digest, data.length_limits if data.truncate else None, data.mask_codes]
+    recipe += [data.special_tokens, glossary_digest(data)]
     told = {corpus: for_corpus(tokenizers, corpus, data) for corpus in data.train}
     keys = [digest_of([recipe, corpus_digest(corpus, data), told[corpus].openings]) for corpus in data.train]
 
@@ -106,14 +108,14 @@ def _join(folder: Path, corpora: Iterable[Path]) -> list[Part]:
 def _tokenize(folder: Path, corpus: Corpus, data: DataConfig, tokenizers: Tokenizers, dtype: str) -> Part:
     part = Part(prefix=corpus.source_prefix or "")
     part.prefix_tokens = len(tokenizers.source.encode([part.prefix.strip()])[0])
-    markers = MarkerFinder()
+    markers, examples = MarkerFinder(), Examples(corpus, data, tokenizers)
     encoders = ((tokenizers.source, tokenizers.finish_source), (tokenizers.target, tokenizers.finish_target))
     with ExitStack() as stack:
         streams = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
         advance = stack.enter_context(progress_bar("Tokenising"))
         warnings = stack.enter_context(collecting_warnings())
         for bare in in_chunks(read_bare_pairs(corpus, data)):
-            chunk = [with_prefix(pair, part.prefix) for pair in bare]
+            chunk = [with_prefix(examples.of(pair), part.prefix) for pair in bare]
             markers.add(bare)
             is_cut = np.zeros(len(chunk), bool)
             for index, (side, (tokenizer, finish)) in enumerate(zip(_SIDES, encoders, strict=True)):
@@ -139,6 +141,7 @@ def _tokenize(folder: Path, corpus: Corpus, data: DataConfig, tokenizers: Tokeni
     sources, targets = (_map(folder / f"{side}.hashes", "uint64") for side in _SIDES)
     markers.found(sources, targets).tofile(folder / "marked")
     part.remember_warnings(warnings, corpus)
+    part.with_terms = examples.marked_pairs
     part.digest = _digest_of(folder, _ID_FILES)
     return part
 

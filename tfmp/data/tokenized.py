@@ -44,6 +44,7 @@ class Part:
     first_alteration: str = ""
     alters_spaces_only: bool = True
     truncated: int = 0
+    with_terms: int = 0  # pairs in which a glossary's are marked
     prefix: str = ""
     prefix_tokens: int = 0
     warnings: list[str] = field(default_factory=list)

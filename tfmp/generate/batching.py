@@ -20,6 +20,7 @@ class Job:
     prefix_ids: list[int]
     key: int
     limit: int  # end token included
+    terms: tuple[list[int], ...] = ()  # the ids of each that must be written
 
     @property
     def size(self) -> int:
@@ -51,6 +52,7 @@ class Batcher:
     beams: int
     token_budget: int
     has_few_shapes: bool
+    terms: tuple[int, int] | None = None  # as `Search.terms`
 
     def batches(self, jobs: Sequence[Job]) -> Iterator[Batch]:
         waiting = sorted(range(len(jobs)), key=lambda index: (-jobs[index].size, -len(jobs[index].source_ids)))
@@ -68,9 +70,10 @@ class Batcher:
             if self.has_few_shapes:
                 rows, width = slots * _TURNS, _rounded(width)
             slots, capacity = min(slots, rows), self._padded(max(job.limit for job in chosen))
-            yield Batch(
-                members, _arrays(chosen, rows, width, capacity), slots, slots if slots <= _FEW_SENTENCES else slots // 4
+            arrays = _arrays(chosen, rows, width, capacity) + (
+                (_terms(chosen, rows, self.terms),) if self.terms else ()
             )
+            yield Batch(members, arrays, slots, slots if slots <= _FEW_SENTENCES else slots // 4)
 
     def _padded(self, size: int) -> int:
         return usual_limit(_rounded((size - 9) // 2)) if self.has_few_shapes else size
@@ -90,3 +93,11 @@ def _arrays(jobs: Sequence[Job], rows: int, width: int, capacity: int) -> tuple[
         source_ids[row, : len(job.source_ids)], prefixes[row, : len(job.prefix_ids)] = job.source_ids, job.prefix_ids
         limits[row], keys[row] = job.limit, job.key
     return source_ids, limits, prefixes, keys
+
+
+def _terms(jobs: Sequence[Job], rows: int, shape: tuple[int, int]) -> np.ndarray:
+    terms = np.full((rows, *shape), -1, np.int32)
+    for row, job in enumerate(jobs):
+        for place, ids in enumerate(job.terms):
+            terms[row, place, : len(ids)] = ids
+    return terms

@@ -7,6 +7,7 @@ import numpy as np
 from keras import ops
 
 from tfmp.engines.base import Group, Tensor
+from tfmp.generate import constraints
 from tfmp.generate.shortlists import Sampling, drawn, likeliest, pick
 from tfmp.kernels.tensors import MASKED, shape_of, to_float32
 
@@ -22,6 +23,7 @@ class Search:
     sampling: Sampling | None = None  # with one beam
     renormalizes: bool = False  # the other tokens share the probability of the banned ones
     opening: int = 0  # tokens that every prefix begins with, such as a language's, which are given and cost nothing
+    terms: tuple[int, int] | None = None  # if each request has terms that must be written: their count and length
 
 
 class Requests(NamedTuple):
@@ -31,6 +33,7 @@ class Requests(NamedTuple):
     limits: Tensor  # on the translation's length, end token included; 0 marks an unused row
     prefixes: Tensor  # the ids that it must begin with, padded with -1 to the capacity for a translation
     keys: Tensor  # which decide its random draws
+    terms: tuple[Tensor, ...] = ()  # with `Search.terms`, one tensor of their ids, padded with -1
 
 
 class Found(NamedTuple):
@@ -63,6 +66,8 @@ def start_beams(requests: Requests, search: Search) -> Beams:
         # Only the first beam starts, or all would make the same choices.
         "log_probabilities": ops.where(ops.arange(search.beams) > 0, impossible, 0.0),
     }
+    if search.terms:
+        alive["progress"] = ops.zeros((sentences, search.beams, search.terms[0]), "int32")
     found = Found(no_ids, zeros, impossible, impossible, never, ops.logical_not(never))
     return Beams(requests, zeros[:, 0], requests.limits > 0, alive, found)
 
@@ -96,16 +101,22 @@ def extend_beams(before: Beams, log_probabilities: Tensor, search: Search) -> tu
     best = ops.top_k(pooled[-1], beams)[1]
     ids, ended_lengths, ended_totals, scores = (pick(each, best) for each in pooled)
     is_ahead = best_unended > MASKED / 2 if search.sampling else best_unended / penalty(lengths) > scores[:, 0]
-    is_cut = ops.where(ops.logical_and(was_active, lengths >= limits), is_ahead, before.found.is_cut)
+    is_at_limit = ops.logical_and(was_active, lengths >= limits)
+    is_cut = before.found.is_cut if search.terms else ops.where(is_at_limit, is_ahead, before.found.is_cut)
     # One value that is not finite makes all of a row's log-probabilities so.
     is_broken = ops.any(ops.reshape(ops.isnan(log_probabilities[:, search.end_id]), (-1, beams)), axis=1)
     is_finite = ops.logical_and(before.found.is_finite, ops.logical_not(ops.logical_and(is_broken, was_active)))
 
     candidates["log_probabilities"] = ops.where(is_end, MASKED, totals)
-    going_on = ops.top_k(candidates["log_probabilities"], beams)[1]
+    priorities = candidates["log_probabilities"]
+    if search.terms:  # they are in the order of their priority already
+        priorities = ops.where(priorities > MASKED / 2, -to_float32(ops.arange(2 * beams)), MASKED)
+    going_on = ops.top_k(priorities, beams)[1]
     alive = {key: pick(value, going_on) for key, value in candidates.items()}
     is_open = ended_lengths[:, -1] < 1
-    if beams > 1 and not search.early_stop:
+    if search.terms:  # few can end, so only their scores decide
+        is_open = ops.max(alive["log_probabilities"], axis=1) / penalty(limits) > scores[:, 0]
+    elif beams > 1 and not search.early_stop:
         # A log-probability can only fall, so the best that can come of it is this at the full length.
         is_open = ops.logical_or(is_open, alive["log_probabilities"][:, 0] / penalty(limits) > scores[:, 0])
     is_active = ops.all(ops.stack([was_active, is_open, is_finite, lengths < limits]), axis=0)
@@ -123,6 +134,11 @@ def _best_candidates(log_probabilities: Tensor, before: Beams, search: Search) -
         positions + 1 >= requests.limits, search.end_id, pick(requests.prefixes, positions[:, None])[:, 0]
     )
     free = _shortlist(log_probabilities, before, search)
+    if search.terms:
+        wanted = constraints.next_tokens(_terms(before, search), before.alive["progress"])
+        free = ops.concatenate(
+            [free, ops.reshape(ops.where(wanted < 0, search.end_id, wanted), (-1, search.terms[0]))], 1
+        )
     count = free.shape[1] + 1  # the last is the token that a prefix or the limit forces, if any
     tokens = ops.concatenate([free, ops.repeat(ops.maximum(forced, 0), beams)[:, None]], axis=1)
     totals = (
@@ -136,9 +152,25 @@ def _best_candidates(log_probabilities: Tensor, before: Beams, search: Search) -
     best_unended = ops.max(ops.where(ops.logical_or(is_end, is_forced), MASKED, totals), axis=(1, 2))
     is_empty = ops.logical_and(is_end, ops.equal(positions, search.opening)[:, None, None])  # as no translation is
     is_barred = ops.logical_or(ops.not_equal(is_forced, (forced >= 0)[:, None, None]), is_empty)
-    best, places = ops.top_k(ops.reshape(ops.where(is_barred, MASKED, totals), (-1, beams * count)), 2 * beams)
+    if search.terms:
+        is_early = ops.logical_and(is_end, ops.any(wanted >= 0, axis=-1, keepdims=True))
+        is_repeat = ops.logical_and(constraints.repeats(tokens), ops.logical_not(is_forced))
+        is_barred = ops.logical_or(is_barred, ops.logical_or(is_early, is_repeat))
+    totals, others = ops.reshape(ops.where(is_barred, MASKED, totals), (-1, beams * count)), {}
+    if search.terms:
+        progress = constraints.progress_after(tokens, _terms(before, search), before.alive["progress"])
+        progress = ops.reshape(progress, (-1, beams * count, search.terms[0]))
+        places = ops.top_k(constraints.priorities(totals, progress), 2 * beams)[1]
+        best, others = pick(totals, places), {"progress": pick(progress, places)}
+    else:
+        best, places = ops.top_k(totals, 2 * beams)
     last = pick(ops.reshape(tokens, (-1, beams * count)), places)
-    return {"last": last, "log_probabilities": best}, places // count, best_unended
+    return {"last": last, "log_probabilities": best, **others}, places // count, best_unended
+
+
+def _terms(before: Beams, search: Search) -> Tensor:
+    assert search.terms is not None
+    return ops.reshape(before.requests.terms[0], (-1, *search.terms))
 
 
 def _without_banned(log_probabilities: Tensor, search: Search) -> Tensor:

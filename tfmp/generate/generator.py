@@ -1,8 +1,8 @@
 """Translates lines: from text to searches, and from what they found back to text."""
 
 import functools
-import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,23 +10,25 @@ from typing import Any
 import numpy as np
 
 from tfmp.config import DecodingConfig
+from tfmp.data.glossary import MARK, Glossary, Term
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.engines.base import QUICK_TO_COMPILE, CompilerOptions, Engine, Group, Tensor
-from tfmp.errors import InputError
 from tfmp.generate.batching import Batch, Batcher, Job, usual_limit
 from tfmp.generate.beams import Found, Requests, Search
-from tfmp.generate.parts import Parts, split_line
 from tfmp.generate.predictor import Ensemble
+from tfmp.generate.reading import Line, LineReader, Part
 from tfmp.generate.search import search_all
-from tfmp.generate.sentences import is_visible
 from tfmp.generate.shortlists import Sampling
-from tfmp.generate.source_tags import SourceTags
-from tfmp.generate.translation import Translation, as_one_line, best_joined, joined, not_finite
+from tfmp.generate.translation import Problem, Translation, as_one_line, best_joined, joined, not_finite
+from tfmp.generate.unmasking import unmasked
 from tfmp.kernels.tensors import shape_of
 from tfmp.logs import log
 from tfmp.models.model import TranslationModel
 
 _LONG_LINES_NAMED = 3
+_CONSTRAINED_BEAMS = 8
+_UNKNOWN = Problem("unknown", "the model wrote a token that is no text")
+_CUT = Problem("omission", "the translation reached the length limit")
 _TUNED: CompilerOptions = QUICK_TO_COMPILE | {"xla_gpu_autotune_level": 4}
 
 
@@ -38,10 +40,11 @@ class _Outcome:
 
 
 @dataclass(frozen=True)
-class _Line:
-    sources: list[list[int]]  # the ids of each part, or none where there is nothing for the model to read
-    prefixes: list[list[int]]  # the ids that each part's translation begins with
-    gaps: list[str]
+class _Task:
+    """One search for one part."""
+
+    part: Part
+    job: Job
 
 
 def search_of(settings: DecodingConfig, tokenizers: Tokenizers) -> Search:
@@ -68,136 +71,105 @@ class TextGenerator:
         self,
         engine: Engine,
         models: Sequence[TranslationModel],
-        tokenizers: Tokenizers,
-        trained_lengths: tuple[int, int],
+        reader: LineReader,
         token_budget: int,
         tolerates_overflow: bool = False,
-        tags: SourceTags | None = None,
     ) -> None:
+        self.reader = reader
         self.shapes: set[tuple[Any, ...]] = set()
         self.first_run_seconds = 0.0  # in the first batch of each shape, which compiles it
         self.before_batch: Callable[[], None] = lambda: None
         self.is_compiled_for_gpu = engine.runtime.xla and engine.runtime.device == "gpu"
         self._engine = engine
         self._models = models
-        self._tags = tags or SourceTags()
-        self._tokenizers = tokenizers
-        self._trained_input, self._trained_output = trained_lengths
-        self._positions = min(model.settings.position_limit or sys.maxsize for model in models)
+        self._tokenizers = reader.tokenizers
         self._token_budget = token_budget
         self._tolerates_overflow = tolerates_overflow  # with a warning, since an evaluation must not end a run
-        self._has_warned_of_unknown = False
         self._searcher = functools.cache(self._compile_search)
 
     def translate(
         self,
         weights: Sequence[Group],
-        lines: Sequence[str],
+        texts: Sequence[str],
         settings: DecodingConfig,
-        first_line: int = 1,
+        numbers: Sequence[int] | None = None,
         prefixes: Sequence[str] | None = None,
         draws: int = 1,
+        glossary: Glossary | None = None,
     ) -> list[list[Translation]]:
         """Each line's hypotheses, best first, or `draws` of them when sampling. Each begins with the line's prefix."""
-        jobs: list[Job] = []
-        long_lines: list[str] = []
-        prefixes, draws = prefixes or [""] * len(lines), draws if settings.is_sampling else 1
-        prepared, spans = [], []
+        numbers, prefixes = numbers or range(1, len(texts) + 1), prefixes or [""] * len(texts)
+        draws, long_lines = draws if settings.is_sampling else 1, list[str]()
         told = self._tokenizers.between((settings.source_language, settings.target_language))
-        for number, (text, prefix) in enumerate(zip(lines, prefixes, strict=True), first_line):
-            first, line = len(jobs), self._prepared(text, prefix, number, settings, long_lines.append)
-            for place, (ids, given) in enumerate(zip(line.sources, line.prefixes, strict=True)):
-                source_ids, forced = told.finish_source(ids), [*told.openings[1], *given]
-                limit = min(usual_limit(len(source_ids)) + len(forced), self._positions)
-                keys = [_key(settings, number, place, draw) for draw in range(draws if ids else 0)]
-                jobs += [Job(source_ids, forced, key, limit) for key in keys]
-            prepared.append(line)
-            spans.append(slice(first, len(jobs)))
+        lines, spans, tasks = [], [], list[_Task]()
+        for number, text, prefix in zip(numbers, texts, prefixes, strict=True):
+            first, line = len(tasks), self.reader.read(text, prefix, number, settings, glossary, long_lines.append)
+            for place, part in enumerate(line.parts):
+                keys = (_key(settings, number, place, draw) for draw in range(draws if part.source_ids else 0))
+                tasks += (_Task(part, self._job(told, part.source_ids, part.prefix_ids, key)) for key in keys)
+            lines.append(line)
+            spans.append(slice(first, len(tasks)))
         for warning in long_lines[:_LONG_LINES_NAMED]:
             log.warning(warning)
         if (more := len(long_lines) - _LONG_LINES_NAMED) > 0:
-            log.warning(f"The same goes for {more:,} more of the lines up to line {first_line + len(lines) - 1:,}.")
+            log.warning(f"The same goes for {more:,} more of the lines up to line {numbers[-1]:,}.")
         with self._engine.explaining_memory_errors("Lower --batch_size (`decoding.batch_size`) or --beam_size."):
-            outcomes = self._search_twice(weights, jobs, settings)
+            outcomes = self._search_twice(weights, [task.job for task in tasks], settings)
+            if glossary:
+                self._enforce_terms(weights, [task.part for task in tasks], outcomes, settings, glossary)
         by_line = [outcomes[span] for span in spans]
-        self._tell_of_trouble(by_line, first_line)
+        self._tell_of_trouble(by_line, numbers)
         return [
             _hypotheses(line, found, draws, settings.is_sampling) or [Translation(as_one_line(prefix), 0.0, 0.0)]
-            for line, found, prefix in zip(prepared, by_line, prefixes, strict=True)
+            for line, found, prefix in zip(lines, by_line, prefixes, strict=True)
         ]
 
-    def _prepared(
-        self, text: str, prefix: str, number: int, settings: DecodingConfig, warn: Callable[[str], None]
-    ) -> _Line:
-        tags, text = self._tags.split(text, settings.source_prefix or "")
-        if not is_visible(text):
-            return _Line([], [], [])
-        parts, sources = self._parts_of(text, tags, number, settings, warn)
-        if not self._has_warned_of_unknown and any(self._tokenizers.source.unknown_id in ids for ids in sources):
-            self._has_warned_of_unknown = True
-            log.warning(
-                f"Line {number} has text that this model's tokenizer does not know, so the model cannot see it. "
-                "Later lines may too."
-            )
-        forced: list[list[int]] = [[] for _ in sources]
-        gaps = parts.gaps
-        if prefix.strip():
-            # Each sentence of the prefix belongs to one part, and all but the last are whole translations.
-            given = split_line(prefix)
-            whole = max(0, min(len(given.texts), len(sources)) - 1)
-            rest = "".join(map(str.__add__, given.texts[whole:], given.gaps[whole + 1 :])) if whole else prefix
-            for place, sentence in enumerate([*given.texts[:whole], rest]):
-                forced[place] = self._prefix_ids(sentence, number, settings)
-                forced[place] += [self._tokenizers.target.end_id] * (place < whole)
-            gaps = [*(given.gaps[: whole + 1] if whole else [""]), *gaps[whole + 1 :]]
-        return _Line(sources, forced, gaps)
+    def _job(
+        self, told: Tokenizers, source: list[int], prefix: list[int], key: int, terms: tuple[list[int], ...] = ()
+    ) -> Job:
+        source, prefix = told.finish_source(source), [*told.openings[1], *prefix]
+        limit = usual_limit(len(source)) + len(prefix) + sum(map(len, terms))
+        return Job(source, prefix, key, min(limit, self.reader.positions), terms)
 
-    def _prefix_ids(self, prefix: str, number: int, settings: DecodingConfig) -> list[int]:
-        target = self._tokenizers.target
-        (ids,) = target.encode([prefix])
-        if len(ids) + self._tokenizers.opening_length >= self._positions:
-            raise InputError(
-                f"The target prefix of line {number} fills the model's {self._positions:,} positions. Shorten it."
-            )
-        if len(ids) > (settings.max_output_length or len(ids)):
-            raise InputError(
-                f"The target prefix of line {number} has {len(ids):,} tokens, over --max_output_length "
-                f"({settings.max_output_length:,}). Shorten it, or raise that limit."
-            )
-        if (written := target.decode(ids)) != prefix:
-            log.warning(f"This model's tokenizer writes the target prefix of line {number} as {written!r:.80}.")
-        return ids
+    def _enforce_terms(
+        self,
+        weights: Sequence[Group],
+        parts: Sequence[Part],
+        outcomes: list[_Outcome],
+        settings: DecodingConfig,
+        glossary: Glossary,
+    ) -> None:
+        """Where a term is missing, the model is given it in the source. If that fails too, the search must write it."""
+        told = self._tokenizers.between((settings.source_language, settings.target_language))
+        given: dict[int, set[Term]] = defaultdict(set)
+        for is_constrained in (False, True):
+            by_search: dict[Search, dict[int, Job]] = defaultdict(dict)
+            for index, (part, outcome) in enumerate(zip(parts, outcomes, strict=True)):
+                best = outcome.hypotheses[0].text if part.terms and outcome.hypotheses else ""
+                forms = {term: glossary.form_in(best, term) for term in part.terms}
+                # Those that it has are kept as the model inflected them.
+                ids = {term: self.reader.term_ids(form or term.translations[0]) for term, form in forms.items()}
+                missing = {term for term in part.terms if ids[term] and not forms[term]}
+                if missing or (
+                    self.reader.marks_terms and not is_constrained and best.count(MARK) > part.text.count(MARK)
+                ):
+                    given[index] |= missing
+                    terms = tuple(map(list, dict.fromkeys(map(tuple, filter(None, ids.values()))))) * is_constrained
+                    job = self._job(told, self.reader.with_translations(part, given[index]), part.prefix_ids, 0, terms)
+                    limit, search = min(job.limit, self._asked_limit(settings) or job.limit), search_of(settings, told)
+                    by_search[_constrained(search, terms) if terms else search][index] = replace(job, limit=limit)
+            for search, jobs in by_search.items():
+                for index, again in zip(
+                    jobs, self._search(weights, list(jobs.values()), search, settings), strict=True
+                ):
+                    if again.hypotheses:  # or else the terms did not fit the length limit
+                        outcomes[index] = replace(again, hypotheses=again.hypotheses[: settings.beam_size])
 
-    def _parts_of(
-        self, text: str, tags: str, number: int, settings: DecodingConfig, warn: Callable[[str], None]
-    ) -> tuple[Parts, list[list[int]]]:
-        """With the ids of each."""
-        tokenizer, signs = self._tokenizers.source, self._tokenizers.source_end_token + self._tokenizers.opening_length
+    def _asked_limit(self, settings: DecodingConfig) -> int | None:
+        return settings.max_output_length and settings.max_output_length + 1 + self._tokenizers.opening_length
 
-        @functools.cache
-        def encode(part: str) -> list[int]:
-            bare, tagged = tokenizer.encode([part, tags and tags + part])
-            return (tagged or bare) if bare and is_visible(part) else []
-
-        limit = min(settings.max_input_length or self._trained_input, self._positions)
-        parts = split_line(text) if settings.split_sentences else Parts([text], ["", ""])
-        tokens = max(len(encode(part)) for part in parts.texts)
-        subject = f"Line {number} has {'a sentence of ' * (len(parts.texts) > 1)}{tokens:,} tokens"
-        if tokens + signs > limit:
-            parts = split_line(text, lambda part: len(encode(part)), max(1, limit - signs))
-            warn(
-                f"{subject}, over --max_input_length (`decoding.max_input_length`, {limit}), "
-                f"and is translated in {len(parts.texts)} parts. Shorter sentences translate better."
-            )
-        elif tokens + signs > self._trained_input:
-            warn(
-                f"{subject}, more than the model was trained on ({self._trained_input}), so some of it may go "
-                f"untranslated. --max_input_length {self._trained_input} translates it in parts."
-            )
-        return parts, [encode(part) for part in parts.texts]
-
-    def _tell_of_trouble(self, by_line: list[list[_Outcome]], first_line: int) -> None:
-        numbered = list(enumerate(by_line, first_line))
+    def _tell_of_trouble(self, by_line: list[list[_Outcome]], numbers: Sequence[int]) -> None:
+        numbered = list(zip(numbers, by_line, strict=True))
         if broken := [number for number, found in numbered if not all(each.is_finite for each in found)]:
             error = not_finite(f"line {broken[0]}", self._engine.runtime.precision)
             if not self._tolerates_overflow:
@@ -212,24 +184,25 @@ class TextGenerator:
 
     def _search_twice(self, weights: Sequence[Group], jobs: list[Job], settings: DecodingConfig) -> list[_Outcome]:
         """First within the usual limit, and then once more, at the greatest capacity, where that was too little."""
-        asked = settings.max_output_length and settings.max_output_length + 1 + self._tokenizers.opening_length
-        longest = min(asked or self._trained_output, self._positions)
-        outcomes = self._search(
-            weights, [replace(job, limit=min(job.limit, asked or job.limit)) for job in jobs], settings
-        )
+        asked, search = self._asked_limit(settings), search_of(settings, self._tokenizers)
+        longest = min(asked or self.reader.trained_output, self.reader.positions)
+        usual = [replace(job, limit=min(job.limit, asked or job.limit)) for job in jobs]
+        outcomes = self._search(weights, usual, search, settings)
         cut = [index for index, job in enumerate(jobs) if outcomes[index].is_cut and job.limit < longest]
-        for index, again in zip(
-            cut, self._search(weights, [replace(jobs[i], limit=longest) for i in cut], settings), strict=True
-        ):
+        longer = [replace(jobs[index], limit=longest) for index in cut]
+        for index, again in zip(cut, self._search(weights, longer, search, settings), strict=True):
             # One that outgrows all that the model was trained on is a loop, and more of it would be no better.
             if asked or not again.is_cut:
                 outcomes[index] = again
         return outcomes
 
-    def _search(self, weights: Sequence[Group], jobs: list[Job], settings: DecodingConfig) -> list[_Outcome]:
-        search = search_of(settings, self._tokenizers)
+    def _search(
+        self, weights: Sequence[Group], jobs: list[Job], search: Search, settings: DecodingConfig
+    ) -> list[_Outcome]:
         outcomes: dict[int, _Outcome] = {}
-        batcher = Batcher(settings.batch_size, search.beams, self._token_budget, self._engine.compiles_each_shape)
+        batcher = Batcher(
+            settings.batch_size, search.beams, self._token_budget, self._engine.compiles_each_shape, search.terms
+        )
         for batch in batcher.batches(jobs):
             self.before_batch()
             found = self._run(weights, batch, search)
@@ -249,18 +222,19 @@ class TextGenerator:
         return Found(*found)
 
     def _outcome(self, found: Found) -> _Outcome:
-        hypotheses = [
-            Translation(as_one_line(self._tokenizers.target.decode(ids[: length - 1])), log_probability, score)
-            for ids, length, log_probability, score in zip(*(x.tolist() for x in found[:4]), strict=True)
-            if length
-        ]
+        target, hypotheses = self._tokenizers.target, []
+        for ids, length, log_probability, score in zip(*(x.tolist() for x in found[:4]), strict=True):
+            if length:
+                text = as_one_line(target.decode(ids := ids[: length - 1]))
+                problems = [_UNKNOWN] * (target.unknown_id in ids or "\ufffd" in text) + [_CUT] * bool(found.is_cut)
+                hypotheses.append(Translation(text, log_probability, score, tuple(problems)))
         return _Outcome(hypotheses, bool(found.is_cut), bool(found.is_finite))
 
     def _compile_search(self, search: Search) -> Any:
         def run(weights: list[Group], *arrays: Tensor) -> Found:
             slots, intake = shape_of(arrays[-1])
             predictor = Ensemble(self._models, weights, self.is_compiled_for_gpu)
-            return search_all(predictor, Requests(*arrays[:-1]), slots, intake, search)
+            return search_all(predictor, Requests(*arrays[:4])._replace(terms=arrays[4:-1]), slots, intake, search)
 
         # In true fp32, cuBLAS's first choice of kernel leaves much of a GPU idle on so few rows.
         is_tuned = self._engine.runtime.precision == "fp32" and not self._engine.runtime.tf32
@@ -272,12 +246,36 @@ def _key(settings: DecodingConfig, *place: int) -> int:
     return int(np.random.SeedSequence([settings.seed, *place]).generate_state(1)[0] >> 1) if settings.is_sampling else 0
 
 
-def _hypotheses(line: _Line, outcomes: list[_Outcome], draws: int, is_sampling: bool) -> list[Translation]:
+def _constrained(search: Search, terms: Sequence[list[int]]) -> Search:
+    """With a beam for each count of the terms' tokens and some to spare, in few sizes, as each is compiled."""
+
+    def rounded(size: int, least: int) -> int:
+        return least << (max(0, size - 1) // least).bit_length()
+
+    beams = rounded(max(search.beams, sum(map(len, terms)) + 2), _CONSTRAINED_BEAMS)
+    shape = rounded(len(terms), 4), rounded(max(map(len, terms), default=0) + 1, 16)
+    # A length penalty would reward padding, which spreads a rare term's cost over more tokens.
+    return replace(search, beams=min(beams, max(search.beams, 4 * _CONSTRAINED_BEAMS)), terms=shape, length_penalty=0.0)
+
+
+def _hypotheses(line: Line, outcomes: list[_Outcome], draws: int, is_sampling: bool) -> list[Translation]:
     """Of the whole line, from the outcomes of its parts."""
-    if not outcomes:
+    if not (outcomes or any(part.masked for part in line.parts)):
         return []
-    remaining, nothing = iter(outcomes), [Translation("", 0.0, 0.0)] * draws
-    parts = [[h for _ in range(draws) for h in next(remaining).hypotheses] if ids else nothing for ids in line.sources]
+    remaining, parts = iter(outcomes), []
+    for part in line.parts:
+        if part.source_ids:
+            parts.append([_finished(part, each) for _ in range(draws) for each in next(remaining).hypotheses])
+        else:  # codes alone are copied
+            parts.append([Translation(part.masked.source if part.masked else "", 0.0, 0.0)] * draws)
     if is_sampling:
         return [joined(draw, line.gaps) for draw in zip(*parts, strict=False)]
     return best_joined(parts, line.gaps)
+
+
+def _finished(part: Part, found: Translation) -> Translation:
+    if not (part.masked or part.problems):
+        return found
+    text, repairs = unmasked(part.masked, found.text) if part.masked else (found.text, [])
+    problems = (*(Problem("code", repair) for repair in repairs), *part.problems, *found.problems)
+    return replace(found, text=text, problems=problems)

@@ -1,20 +1,24 @@
 """A trained model, or an ensemble of them, on a device, ready to translate and score."""
 
+import itertools
 import math
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tfmp.checkpoints.trained import Trained
 from tfmp.config import DecodingConfig, load_config
+from tfmp.data.glossary import Glossary, read_glossary
 from tfmp.data.language_codes import Languages, is_same_language, language_token
-from tfmp.data.readers import with_prefix
 from tfmp.engines import Runtime, open_engine
 from tfmp.engines.remedies import cuda_remedy
 from tfmp.errors import HardwareError, InputError
+from tfmp.generate.reading import LineReader
+from tfmp.generate.review import Review
 from tfmp.generate.scorer import Scorer, encode_pairs
-from tfmp.generate.source_tags import SourceTags
-from tfmp.generate.translation import not_finite
+from tfmp.generate.translation import Translation, not_finite
 from tfmp.logs import log
 
 _SCORING_SLOTS = 2048
@@ -39,9 +43,9 @@ class LoadedModel:
         models = [build_model(member.config.model, self.tokenizers.vocabulary, runtime.precision) for member in members]
         with self.engine.explaining_memory_errors("Free the GPU, or pass --device cpu."):
             self.weights = self.engine.put([member.weights for member in members])
-        source, target = map(min, zip(*(member.config.data.length_limits for member in members), strict=True))
-        self.tags, budget = SourceTags.of(self.config, self.tokenizers.source), SEARCH_BUDGET[runtime.device]
-        self.decoder = TextGenerator(self.engine, models, self.tokenizers, (source, target), budget, tags=self.tags)
+        self.reader = LineReader([member.config for member in members], self.tokenizers)
+        self.tags, self.seconds = self.reader.tags, 0.0  # the time that translating has taken
+        self.decoder = TextGenerator(self.engine, models, self.reader, SEARCH_BUDGET[runtime.device])
         self.scorer = Scorer(self.engine, models, self.config.data.max_length, _SCORING_SLOTS)
 
     @property
@@ -84,13 +88,47 @@ class LoadedModel:
             )
         return prefix or ""
 
-    def prefixed(self, pairs: Sequence[tuple[str, str]], prefix: str, first_pair: int = 1) -> list[tuple[str, str]]:
-        """As the model must see them."""
-        self.tags.require_choice((source for source, _ in pairs), prefix, first_pair)
-        return [with_prefix((source.removeprefix(prefix), target), prefix) for source, target in pairs]
+    def glossary_for(self, path: Path | None, settings: DecodingConfig) -> Glossary | None:
+        if path is None:
+            return None
+        if settings.is_sampling:
+            raise InputError(
+                "--glossary needs a search, to make sure of its terms. Pass --beam_size, and do not sample."
+            )
+        glossary = read_glossary(path, (settings.source_language, settings.target_language))
+        way = "marked for the model" if self.reader.marks_terms else "required of the search"
+        log.info(f"The {len(glossary):,} term(s) of {path} are {way}")
+        return glossary
 
-    def score(self, pairs: Sequence[tuple[str, str]], languages: Languages, first_pair: int = 1) -> list[float]:
-        scores = self.scorer.score(self.weights, encode_pairs(self.tokenizers.between(languages), pairs)).tolist()
+    def translate(
+        self,
+        lines: Sequence[str],
+        settings: DecodingConfig,
+        review: Review,
+        numbers: Sequence[int] | None = None,
+        prefixes: Sequence[str] | None = None,
+        draws: int = 1,
+    ) -> list[list[Translation]]:
+        """With all that the review finds in each line's first hypothesis."""
+        began = time.perf_counter()
+        self.tags.require_choice(lines, settings.source_prefix or "", numbers)
+        found = self.decoder.translate(self.weights, lines, settings, numbers, prefixes, draws, review.glossary)
+        sources = [self.tags.split(line, settings.source_prefix or "")[1] for line in lines]
+        languages = settings.source_language, settings.target_language
+        for hypotheses, more in zip(
+            found, review.check(sources, [each[0].text for each in found], languages), strict=True
+        ):
+            if more:
+                hypotheses[0] = replace(hypotheses[0], problems=(*hypotheses[0].problems, *more))
+        self.seconds += time.perf_counter() - began
+        return found
+
+    def score(
+        self, pairs: Sequence[tuple[str, str]], prefix: str, languages: Languages, first_pair: int = 1
+    ) -> list[float]:
+        self.tags.require_choice((source for source, _ in pairs), prefix, itertools.count(first_pair))
+        masked = [self.reader.masked_pair(pair, prefix, self.config.decoding) for pair in pairs]
+        scores = self.scorer.score(self.weights, encode_pairs(self.tokenizers.between(languages), masked)).tolist()
         for number, score in enumerate(scores, first_pair):
             if not math.isfinite(score):
                 raise not_finite(f"pair {number}", self.engine.runtime.precision)

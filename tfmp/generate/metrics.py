@@ -11,6 +11,7 @@ import langcodes
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
 
+from tfmp.data.readers.inline_codes import FORMATTING_TAG
 from tfmp.errors import InputError
 from tfmp.generate.sentences import is_visible
 from tfmp.logs import log
@@ -56,11 +57,18 @@ def _script_of(language: str) -> str | None:
     return found.prefer_macrolanguage().maximize().script
 
 
+def _plain(texts: Sequence[str]) -> list[str]:
+    """A memory's formatting is no text, and would count as three right words a tag."""
+    return [FORMATTING_TAG.sub("", text) for text in texts]
+
+
 def _without_blanks(references: Sequence[Sequence[str]]) -> list[Any]:
     """A blank reference is none, where the line has another. As the closest in length, it would undo the brevity
     penalty.
     """
-    by_line = [[text if is_visible(text) else None for text in texts] for texts in zip(*references, strict=True)]
+    by_line = [
+        [text if is_visible(text) else None for text in texts] for texts in zip(*map(_plain, references), strict=True)
+    ]
     return list(map(list, zip(*(texts if any(texts) else ["", *texts[1:]] for texts in by_line), strict=True)))
 
 
@@ -70,7 +78,7 @@ class TextMetrics:
     def __init__(
         self, target_language: str | None, references: Sequence[str] = (), may_substitute: bool = False
     ) -> None:
-        tokeniser = bleu_tokeniser(target_language, references)
+        self.language, tokeniser = target_language, bleu_tokeniser(target_language, references)
         logging.getLogger("sacrebleu").setLevel(logging.ERROR)
         try:
             bleu = BLEU(tokenize=tokeniser)
@@ -88,7 +96,7 @@ class TextMetrics:
     def measure(self, translations: Sequence[str], *references: Sequence[str]) -> dict[str, Any]:
         results: dict[str, Any] = {}
         for name, metric in self._metrics.items():
-            results[name] = metric.corpus_score(list(translations), _without_blanks(references)).score
+            results[name] = metric.corpus_score(_plain(translations), _without_blanks(references)).score
             results[f"{name}_signature"] = str(metric.get_signature())
         return results
 
@@ -96,7 +104,7 @@ class TextMetrics:
         self, ours: Sequence[str], theirs: Sequence[str], references: Sequence[Sequence[str]]
     ) -> dict[str, Any]:
         """By sacreBLEU's paired bootstrap. A p-value is how often chance alone would give so large a difference."""
-        systems: list[tuple[str, Sequence[str]]] = [("theirs", list(theirs)), ("ours", list(ours))]
+        systems: list[tuple[str, Sequence[str]]] = [("theirs", _plain(theirs)), ("ours", _plain(ours))]
         named = {name: self._metrics[name] for name in ("bleu", "chrf")}
         outcomes: Any = PairedTest(systems, named, _without_blanks(references), "bs", _RESAMPLES)()[1]
         comparison: dict[str, Any] = {"resamples": _RESAMPLES, "same_translations": sum(map(str.__eq__, ours, theirs))}

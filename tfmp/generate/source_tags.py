@@ -1,5 +1,6 @@
 """The text at the start of a source that tells a model what to do, such as `>>deu<<` or T5's task."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -23,7 +24,7 @@ class SourceTags:
     @classmethod
     def of(cls, config: Config, source: Tokenizer) -> "SourceTags":
         prefixes = list(dict.fromkeys(corpus.source_prefix or "" for corpus in config.data.train))
-        special = config.data.special_tokens
+        special = (*config.data.special_tokens, *config.decoding.source_tags)
         # One that has a closing tag is markup, which belongs to its own sentence.
         tags = [f"{tag} " for tag in special if regex.fullmatch("<[^/]+>", tag) and f"</{tag[1:]}" not in special]
         patterns = [as_pattern(text) for text in sorted({*prefixes, *tags} - {""}, key=lambda text: (-len(text), text))]
@@ -46,14 +47,16 @@ class SourceTags:
         is_tag = [regex.fullmatch("|".join(_USUAL_TAGS), choice) for choice in self.choices]
         return list(self.choices) if all(is_tag) else []
 
-    def first_without_choice(self, lines: Iterable[str], prefix: str = "", first_line: int = 1) -> int | None:
-        for number, line in enumerate(lines, first_line) if self.choices else ():
+    def first_without_choice(
+        self, lines: Iterable[str], prefix: str = "", numbers: Iterable[int] | None = None
+    ) -> int | None:
+        for number, line in zip(numbers or itertools.count(1), lines, strict=False) if self.choices else ():
             if is_visible(line) and not any(choice in prefix + line for choice in self.choices):
                 return number
         return None
 
-    def require_choice(self, lines: Iterable[str], prefix: str, first_line: int = 1) -> None:
-        if number := self.first_without_choice(lines, prefix, first_line):
+    def require_choice(self, lines: Iterable[str], prefix: str, numbers: Iterable[int] | None = None) -> None:
+        if number := self.first_without_choice(lines, prefix, numbers):
             raise InputError(
                 f"Line {number} does not say what to translate it into. This model needs one of these before each "
                 f"source: {', '.join(self.choices)}. Pass it as in --source_prefix '{self.choices[0]} ', or begin "

@@ -9,10 +9,17 @@ from tfmp.generate.parts import join_parts
 
 
 @dataclass(frozen=True)
+class Problem:
+    kind: str  # code, unknown, number, term, loop or omission
+    detail: str
+
+
+@dataclass(frozen=True)
 class Translation:
     text: str
     log_probability: float  # in nats, end token included
     score: float  # what hypotheses are ranked by: the log-probability after the length penalty
+    problems: tuple[Problem, ...] = ()  # why it is flagged; only a line's first hypothesis gets every check
 
 
 def joined(parts: Sequence[Translation], gaps: Sequence[str]) -> Translation:
@@ -20,6 +27,7 @@ def joined(parts: Sequence[Translation], gaps: Sequence[str]) -> Translation:
         join_parts([part.text for part in parts], gaps),
         sum(part.log_probability for part in parts),
         sum(part.score for part in parts) / len(parts),
+        tuple(problem for part in parts for problem in part.problems),
     )
 
 

@@ -15,7 +15,7 @@ _OPERATIONAL = {
     *(f"train.{key}" for key in ("max_steps", "max_epochs", "kernels", "recompute", "step_timeout", "worker_timeout")),
 }
 # These are compared by what they hold, since a run and its files may be moved.
-_PATHS = {"model_dir", "train.init_from", "data.train", *(f"data.{key}" for key in FILE_NAMES)}
+_PATHS = {"model_dir", "train.init_from", "data.train", "data.glossary", *(f"data.{key}" for key in FILE_NAMES)}
 
 
 def flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -22,7 +22,7 @@ from tfmp.data.readers.xml_formats import read_xml
 from tfmp.errors import InputError
 
 _READERS = {"parquet": read_parquet, "xlsx": read_workbook}
-_READERS |= dict.fromkeys(("json", "jsonl"), read_json) | dict.fromkeys(("tmx", "xliff", "wmt_xml"), read_xml)
+_READERS |= dict.fromkeys(("json", "jsonl"), read_json)
 
 
 def read_pairs(corpus: Corpus, data: DataConfig) -> Iterator[tuple[str, str]]:
@@ -56,14 +56,20 @@ def _as_stored(corpus: Corpus, data: DataConfig) -> Iterator[tuple[str, str]]:
         else:
             yield from read_tfds(corpus, data) if corpus.tfds else demo_pairs(corpus.split or "train")
         for file, *other in without_copies(groups):
-            yield from read_two_files(file, other[0], corpus.encoding) if other else _read_file(file, corpus, sides)
+            yield from (
+                read_two_files(file, other[0], corpus.encoding)
+                if other
+                else _read_file(file, corpus, sides, data.mask_codes)
+            )
 
 
-def _read_file(file: File, corpus: Corpus, sides: Sides) -> Iterator[tuple[str, str]]:
+def _read_file(file: File, corpus: Corpus, sides: Sides, keeps_formatting: bool) -> Iterator[tuple[str, str]]:
     kind = packed_format(file) or corpus.format or format_of(file.name)
     if kind is None:
         remedy = "shows no format in its name. Add `format` beside `path`, or leave it out with `members`."
         raise InputError(f"{file} {refusal_of_format(file.name) or remedy}")
     if kind in ("tsv", "csv"):
         return read_rows(read_lines(file, corpus.encoding), file, corpus, sides, is_csv=kind == "csv")
+    if kind in ("tmx", "xliff", "wmt_xml"):
+        return read_xml(file, corpus, sides, keeps_formatting)
     return _READERS[kind](file, corpus, sides)

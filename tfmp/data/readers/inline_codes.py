@@ -1,4 +1,4 @@
-"""The text of a TMX or XLIFF segment: with its variables and entities, and without its formatting or deletions."""
+"""The text of a TMX or XLIFF segment: with its variables and entities, a tag for its formatting, and no deletions."""
 
 import html
 import re
@@ -22,10 +22,23 @@ _WRAPPED = re.compile(r'<mq:\w+ [^>]*?\bval="([^"]*)"[^>]*>')  # as memoQ keeps 
 _ENTITY = re.compile(r"&#?\w+;")
 
 
+FORMATTING_TAG = re.compile(
+    r"</?g_\w*>|<x_\w*/>"
+)  # as this module writes them, named by what matches them across sides
+
+
 def text_of(element: Element, originals: Mapping[str, str]) -> str:
     """`originals` has the codes that XLIFF 2 keeps apart from the text, by their ids."""
     text = element.text or ""
     return text + "".join(_inline(each, originals) + (each.tail or "") for each in element) if len(element) else text
+
+
+def is_formatting(attributes: Mapping[str, str], code: str) -> bool:
+    """Of a placeholder, which may also be a variable."""
+    kinds = [attributes.get(key, "") for key in ("type", "ctype", "subtype", "subType")]
+    code = code or attributes.get("equiv-text", "")
+    is_typed = any(_BREAK_TYPE.fullmatch(kind) or _FORMATTING_TYPE.fullmatch(kind) for kind in kinds)
+    return is_typed or bool(code and not _FORMATTING.sub("", _BREAK.sub("", code)).strip())
 
 
 def is_deletion(element: Element) -> bool:
@@ -38,7 +51,8 @@ def _inline(element: Element, originals: Mapping[str, str]) -> str:
         number = re.fullmatch(r"0*[1-9A-Fa-f][0-9A-Fa-f]{0,2}", attributes.get("hex", ""))
         return chr(int(number[0], 16)) if number else ""
     if tag not in (*_PAIRED, *_PLACEHOLDERS):
-        return "" if is_deletion(element) else text_of(element, originals)
+        text = "" if is_deletion(element) else text_of(element, originals)
+        return f"<g_{_name(element)}>{text}</g_{_name(element)}>" if tag in ("g", "pc", "hi") and text.strip() else text
     kinds = [attributes.get(key, "") for key in ("type", "ctype", "subtype")]
     if any(map(_BREAK_TYPE.fullmatch, kinds)):
         return "\n"
@@ -47,7 +61,19 @@ def _inline(element: Element, originals: Mapping[str, str]) -> str:
     code = next(filter(None, codes), attributes.get("disp", ""))
     code = _WRAPPED.sub(lambda wrapped: html.unescape(wrapped[1]), code)
     if tag in _PAIRED or any(map(_FORMATTING_TYPE.fullmatch, kinds)):
-        return "\n" if code.isspace() or _BREAK.search(code) else ""
+        form = "<g_{}>" if tag in ("bpt", "bx", "sc") else "</g_{}>" if tag in ("ept", "ex", "ec") else "<x_{}/>"
+        return "\n" if code.isspace() or _BREAK.search(code) else form.format(_name(element))
     if not code:  # something stands here, and the file does not say what
         return f"{{{attributes.get('id') or attributes.get('x', '')}}}"
     return _ENTITY.sub(lambda entity: html.unescape(entity[0]), _FORMATTING.sub("", _BREAK.sub("\n", code)))
+
+
+def _name(element: Element) -> str:
+    """TMX pairs a <bpt> with its <ept> by `i`, and with the other side's by `x`."""
+    own = attributes_of(element)
+    if tag_of(element) == "ept" and "i" in own:
+        openings = (attributes_of(each) for each in element.getparent().iter("{*}bpt"))
+        own = next((each for each in openings if each.get("i") == own["i"]), own)
+    return re.sub(
+        r"\W", "", next((own[key] for key in ("x", "rid", "startref", "id", "i") if key in own), ""), flags=re.ASCII
+    )

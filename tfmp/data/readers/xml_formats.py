@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tfmp.config import Corpus
-from tfmp.data.readers.inline_codes import is_deletion, text_of
+from tfmp.data.readers.inline_codes import FORMATTING_TAG, is_deletion, text_of
 from tfmp.data.readers.opening import File
 from tfmp.data.readers.records import BadRecords, Translations, pairs_by_language
 from tfmp.data.readers.sides import Sides
@@ -21,7 +21,7 @@ _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 _STATE_KEYS = ("state", "state-qualifier", "conf", "status")  # the last two are Trados's and memoQ's
 
 
-def read_xml(file: File, corpus: Corpus, sides: Sides) -> Iterator[tuple[str, str]]:
+def read_xml(file: File, corpus: Corpus, sides: Sides, keeps_formatting: bool) -> Iterator[tuple[str, str]]:
     """A unit that lacks either language is dropped."""
     root = ""
 
@@ -30,7 +30,8 @@ def read_xml(file: File, corpus: Corpus, sides: Sides) -> Iterator[tuple[str, st
         readers = {"tmx": _tmx, "xliff": _xliff, "dataset": _wmt}
         for root, unit in xml_units(file, corpus.encoding, _UNIT_TAGS):
             for each in readers[root](unit, file):
-                yield unit.sourceline, each
+                plain = [(language, FORMATTING_TAG.sub("", text)) for language, text in each]
+                yield unit.sourceline, each if keeps_formatting and _are_tagged_alike(each, plain) else plain
 
     @functools.lru_cache(maxsize=256)
     def find(languages: tuple[str, ...]) -> tuple[int, int] | None:
@@ -42,6 +43,12 @@ def read_xml(file: File, corpus: Corpus, sides: Sides) -> Iterator[tuple[str, st
         return order
 
     return pairs_by_language(units(), find, sides, BadRecords(file, corpus))
+
+
+def _are_tagged_alike(texts: Translations, plain: Translations) -> bool:
+    """Formatting that one side lacks would teach a model to drop it, or to make it up."""
+    tags = {tuple(sorted(FORMATTING_TAG.findall(text))) for _, text in texts}
+    return len(tags) == 1 and all(text.strip() for _, text in plain)
 
 
 def _tmx(unit: Element, file: File) -> Iterator[Translations]:
@@ -85,7 +92,9 @@ def _finished_texts(parts: dict[str, Element], originals: dict[str, str]) -> Ite
     )
     unfinished = {each.get("id") for each in parts.get("seg-defs", ()) if _is_unfinished(each)}
     unfinished |= {
-        each.get("mid") for each in target.iterfind(".//{*}mrk[@mtype='seg']") if not text_of(each, originals).strip()
+        each.get("mid")
+        for each in target.iterfind(".//{*}mrk[@mtype='seg']")
+        if not FORMATTING_TAG.sub("", text_of(each, originals)).strip()
     }
     if targets:
         unfinished |= sources.keys() - targets.keys()

@@ -55,7 +55,7 @@ def xml_units(file: File, encoding: str | None, tags: Mapping[str, tuple[str, ..
                 in_part = 0
             if element is unit:
                 for entity in unit.iter(etree.Entity) if has_dtd else ():  # without one, it is not well-formed
-                    raise _entity_error(file, line, entity.name)
+                    raise entity_error(file, line, entity.name)
                 yield root, unit
                 unit, in_part, in_unit = None, 0, 0
             if unit is None and open_tags:
@@ -80,7 +80,9 @@ def _events(file: File, encoding: str | None) -> Iterator[tuple[Iterator[tuple[s
         return parser.read_events()
 
     with open_bytes(file) as stream:
-        for number, text in enumerate(decode_chunks(stream, str(file), encoding or _declared_encoding(file))):
+        for number, text in enumerate(
+            decode_chunks(stream, str(file), encoding or declared_encoding(first_bytes(file), file))
+        ):
             if number == 0:  # XML allows no blank line above its declaration
                 text = re.sub(r"\A(\s+)(<\?xml\s[^>]*>)", r"\2\1", text)
             for start in range(0, len(text), _FEED_CHARACTERS):
@@ -95,15 +97,15 @@ def _events(file: File, encoding: str | None) -> Iterator[tuple[Iterator[tuple[s
 def _checked_root(root: Element, tags: Mapping[str, object], file: File) -> str:
     if dtd := root.getroottree().docinfo.internalDTD:
         for entity in dtd.iterentities():
-            raise _entity_error(file, 1, entity.name)
+            raise entity_error(file, 1, entity.name)
     if (tag := tag_of(root)) not in tags:
         problem = f"the document is <{tag}>, not <tmx>, <xliff> or WMT's <dataset>"
         raise InputError(f"{file}:{root.sourceline}: {problem}. Export it as TMX.")
     return tag
 
 
-def _declared_encoding(file: File) -> str | None:
-    declared = _DECLARED_ENCODING.match(first_bytes(file)[:256])
+def declared_encoding(start: bytes, file: object) -> str | None:
+    declared = _DECLARED_ENCODING.match(start[:256])
     # A declaration that reads as ASCII is not in UTF-16, whatever it says: the file was converted since.
     if not declared or declared[1].lower().startswith(b"utf"):
         return None
@@ -112,7 +114,7 @@ def _declared_encoding(file: File) -> str | None:
     return name
 
 
-def _entity_error(file: File, line: int, name: str) -> InputError:
+def entity_error(file: object, line: int, name: str) -> InputError:
     return InputError(
         f"{file}:{line}: the entity &{name}; needs a DTD, which tfmp never reads. Write the text itself in its place."
     )

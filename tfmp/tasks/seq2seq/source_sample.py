@@ -1,5 +1,7 @@
 """What the training sources say of how the model must later be given its input."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 
 from tfmp.config import Config
@@ -13,16 +15,20 @@ from tfmp.generate.source_tags import SourceTags, language_codes
 from tfmp.logs import log
 
 _SAMPLED = 1000
+_TAGGED_SHARE = 0.005
 _PARAGRAPH_SHARE = 1 / 3  # corpora of sentences have a few such lines too
 
 
 def with_decoding_for(config: Config, earlier: Config | None, dataset: Dataset, tokenizers: Tokenizers) -> Config:
     """Settles the `decoding` keys that are not stated. A run that resumes keeps those of its `earlier` config."""
     settled: dict[str, object] = {}
+    sample = _sample(dataset, tokenizers)
+    if "source_tags" not in config.decoding.model_fields_set:
+        settled["source_tags"] = _instructing_tags(sample)
     if "split_sentences" not in config.decoding.model_fields_set:
         if earlier and "split_sentences" in earlier.decoding.model_fields_set:
             settled["split_sentences"] = earlier.decoding.split_sentences
-        elif (share := _share_of_paragraphs(dataset, tokenizers)) >= _PARAGRAPH_SHARE:
+        elif (share := sum(bool(sentence_ends(text)) for text, _ in sample) / len(sample)) >= _PARAGRAPH_SHARE:
             settled["split_sentences"] = False
             log.info(f"{share:.0%} of the sources hold several sentences, so this run will translate lines whole")
     prefixes = {corpus.source_prefix or None for corpus in config.data.train}
@@ -56,12 +62,20 @@ def require_language_codes(
             )
 
 
-def _share_of_paragraphs(dataset: Dataset, tokenizers: Tokenizers) -> float:
-    stride, texts = dataset.pairs_kept // _SAMPLED + 1, []
+def _sample(dataset: Dataset, tokenizers: Tokenizers) -> list[tuple[str, str]]:
+    """Pairs as the model sees them, less any prefix."""
+    stride, pairs = dataset.pairs_kept // _SAMPLED + 1, list[tuple[str, str]]()
     for part, kept in zip(dataset.corpus.parts, dataset.kept_by_part, strict=True):
-        sources = (dataset.corpus.source[index].tolist() for index in kept[::stride])
-        stop = -1 if tokenizers.source_end_token else None
-        texts += tokenizers.source.decode_all(
-            [ids[tokenizers.opening_length + part.prefix_tokens : stop] for ids in sources]
-        )
-    return sum(bool(sentence_ends(text)) for text in texts) / len(texts)
+        bare = slice(tokenizers.opening_length + part.prefix_tokens, -1 if tokenizers.source_end_token else None)
+        sources = tokenizers.source.decode_all([dataset.corpus.source[i].tolist()[bare] for i in kept[::stride]])
+        targets = tokenizers.target.decode_all([dataset.corpus.target[i].tolist()[:-1] for i in kept[::stride]])
+        pairs += zip(sources, targets, strict=True)
+    return pairs
+
+
+def _instructing_tags(pairs: Sequence[tuple[str, str]]) -> tuple[str, ...]:
+    """Those that begin many sources, are never closed, and are in no target."""
+    counts = Counter(tag for source, _ in pairs for tag in re.findall(r"<\w+>", re.split(r"[^<>\w ]| \w", source)[0]))
+    sources, targets = map("".join, zip(*pairs, strict=True))
+    many = [tag for tag, count in counts.items() if count >= max(2, _TAGGED_SHARE * len(pairs))]
+    return tuple(sorted(tag for tag in many if tag not in targets and f"</{tag[1:]}" not in sources))

@@ -11,9 +11,8 @@ from tfmp.data.tokenizer import Tokenizers
 from tfmp.errors import InputError
 from tfmp.generate.evaluation import EvaluationSet, describe_evaluation
 from tfmp.generate.generator import TextGenerator
-from tfmp.generate.metrics import TextMetrics
+from tfmp.generate.reading import LineReader
 from tfmp.generate.scorer import Scorer
-from tfmp.generate.source_tags import SourceTags
 from tfmp.training.step import TrainingStep
 from tfmp.training.task import Evaluation
 
@@ -27,18 +26,13 @@ class Validator:
     def __init__(self, sets: Sequence[HeldOut], tokenizers: Tokenizers, step: TrainingStep, model: Any) -> None:
         self._config = config = step.task.config
         self._step, budget = step, step.task.shape.batch_tokens
-        self._sets = [(each, self._prepared(each, tokenizers, budget)) for each in sets]
+        reader = LineReader([config], tokenizers)
+        self._sets = [(each, self._prepared(each, reader, budget)) for each in sets]
         self.scorer = Scorer(step.engine, [model], config.data.max_length, min(budget, _MOST_SCORING_SLOTS))
-        lengths, tags = config.data.length_limits, SourceTags.of(config, tokenizers.source)
-        self.decoder = TextGenerator(
-            step.engine, [model], tokenizers, lengths, budget, tolerates_overflow=True, tags=tags
-        )
+        self.decoder = TextGenerator(step.engine, [model], reader, budget, tolerates_overflow=True)
 
-    def _prepared(self, held_out: HeldOut, tokenizers: Tokenizers, budget: int) -> EvaluationSet:
-        text_metrics, languages = None, held_out.corpus.direction(self._config.data)
-        if self._config.train.eval_metric != "loss":
-            text_metrics = TextMetrics(languages[1], [target for _, target in held_out.pairs], may_substitute=True)
-        prepared = EvaluationSet(held_out.pairs, tokenizers, text_metrics, languages)
+    def _prepared(self, held_out: HeldOut, reader: LineReader, budget: int) -> EvaluationSet:
+        prepared = EvaluationSet.of(held_out, self._config, reader)
         for number, pair in enumerate(prepared.encoded, 1):
             if (length := max(map(len, pair))) > (limit := self._config.model.position_limit or length):
                 raise InputError(
@@ -61,9 +55,7 @@ class Validator:
         weights = self._step.weights("ema" if self._config.optimizer.ema_decay else "weights")
         by_set: list[tuple[HeldOut, dict[str, Any]]] = []
         for held_out, prepared in self._sets:
-            results, translations = prepared.evaluate(
-                [weights], self.scorer, self.decoder, self._config.decoding, held_out.prefix
-            )
+            results, translations = prepared.evaluate([weights], self.scorer, self.decoder)
             samples = {"samples": _samples(held_out, translations)} if translations else {}
             by_set.append((held_out, results | samples))
         first, metric = by_set[0][1], self._config.train.eval_metric
