@@ -22,7 +22,7 @@ python benchmarks/time_input.py
 python tests/acceptance/check_kills.py
 python -m venv "$scratch/peer"
 grep -v '^triton==' constraints.txt >"$scratch/constraints.txt"  # PyTorch pins its own
-"$scratch/peer/bin/pip" install --quiet --constraint "$scratch/constraints.txt" ".[pickle]" transformers
+"$scratch/peer/bin/pip" install --quiet --constraint "$scratch/constraints.txt" ".[pickle]" transformers peft
 python tests/acceptance/check_huggingface.py "$scratch/peer/bin/python"
 tests/acceptance/check_wheel.sh
 tests/acceptance/check_installs.sh
@@ -34,3 +34,7 @@ tfmp import_hf --model google-t5/t5-small --output_dir "$scratch/t5" --source_pr
 for stem in data/{multi30k,wmt-news}/val; do  # where the fine-tuning recipe keeps them
   if [ -f "$stem.en" ]; then python tests/acceptance/check_sentence_splitting.py "$scratch/t5" "$stem"; fi
 done
+if [ -f data/wmt-news/val.en ]; then python tests/acceptance/check_flags.py data/wmt-news/val en de; fi
+if [ -f data/multi30k/train.en ]; then
+  python tests/acceptance/check_client_job.py "$scratch/t5" data/multi30k "$scratch/client"
+fi

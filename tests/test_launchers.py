@@ -16,7 +16,7 @@ STAND_INS = {
         if [ "$1" = "$WAIT_IN" ]; then
           [ -n "${UNREADY:-}" ] || trap 'trap "" TERM USR1; sleep 0.2; echo stopped >>calls; exit 75' TERM USR1
           echo waiting
-          for _ in $(seq 200); do sleep 0.05; done
+          for _ in {1..200}; do sleep 0.05; done
         fi
         if [ "$1" = check ]; then exit "${CHECK:-0}"; else exit "${TRAIN:-0}"; fi""",
     # As in Slurm, the task is outside the script's process group, and srun answers SIGTERM by killing it.

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Holds imported, fine-tuned and exported models against `transformers`.
 
-Usage: check_huggingface.py PEER_PYTHON [MODEL ...], where that Python has tfmp[pickle] and `transformers`.
-A model is a name on the hub or a folder. The default is t5-small, flan-t5-small and opus-mt-en-de; where the last
-cannot be downloaded, a model that `transformers` builds with its configuration takes its place.
+Usage: check_huggingface.py PEER_PYTHON [MODEL ...], where that Python has tfmp[pickle], `transformers` and PEFT.
+A model is a name on the hub or a folder. The default is the tests' tiny models of BART's kin, bart-large-cnn, t5-small,
+flan-t5-small and opus-mt-en-de. Where the last cannot be downloaded, one with its configuration takes its place.
 """
 
 import json
@@ -20,7 +20,10 @@ from tfmp.data.demo import demo_pairs
 
 ROOT = Path(__file__).parents[2]
 OPUS_MT = "Helsinki-NLP/opus-mt-en-de"
+FIXTURES = ROOT / "tests" / "fixtures" / "huggingface"
+LANGUAGES = {"mbart": ("en_XX", "de_DE"), "m2m_100": ("en", "de"), "nllb": ("eng_Latn", "deu_Latn")}  # by the name
 TOLERANCE, GREEDY_TOKENS, LONGEST = 0.01, 40, 300
+MOST_TRAINED = 10**8  # weights; a larger model is too slow on a CPU
 PAIRS = [
     ("The house is wonderful.", "Das Haus ist wunderbar."),
     ("Two dogs are playing in the snow.", "Zwei Hunde spielen im Schnee."),
@@ -54,9 +57,16 @@ def run_tfmp(*arguments, python=sys.executable):
     return run(python, "-m", "tfmp", *arguments)
 
 
-def ask(peer, model, pairs, prefix, most_tokens):
-    request = {"pairs": [(prefix + source, target) for source, target in pairs], "most_tokens": most_tokens}
+def languages_of(model):
+    return next((codes for name, codes in LANGUAGES.items() if name in Path(model).name), ())
+
+
+def peer_says(peer, model, **request):
     return json.loads(run(peer, Path(__file__).with_name("ask_transformers.py"), model, text=json.dumps(request)))
+
+
+def ask(peer, model, pairs, prefix, most_tokens, **more):
+    return peer_says(peer, model, pairs=[(prefix + a, b) for a, b in pairs], most_tokens=most_tokens, **more)
 
 
 def our_answers(folder, backend, pairs, translates):
@@ -105,22 +115,62 @@ def with_long_pairs(folder, prefix):
                 next(
                     text
                     for count in range(most, 0, -1)
-                    if len(side.encode([start + (text := " ".join(words[:count]))])[0]) < most
+                    if len(side.encode([start + (text := " ".join(words[:count]))])[0]) < most - 1
                 )
             )
         pairs.append(tuple(sides))
     return pairs
 
 
+def lora_losses(parent, backend, folder, theirs):
+    sys.path.insert(0, str(ROOT))
+    from tests.pretrained import adapter_from_peft, losses_from
+    from tfmp.checkpoints.trained import open_trained
+    from tfmp.engines import Runtime, open_engine
+
+    base, engine = open_trained(parent), open_engine(Runtime(backend, xla=backend == "jax"))
+    return losses_from(engine, base, adapter_from_peft(base, folder), theirs)
+
+
+def fine_tune(work, preset, data):
+    (work / "new.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in PAIRS + NEW_PAIRS), encoding="utf-8")
+    data |= {"train": {"path": "new.tsv"}, "max_length": 64}
+    train = {"init_from": "parent", "max_steps": 3, "batch_tokens": 128, "effective_batch_tokens": 128}
+    (work / "mine.yml").write_text(
+        json.dumps({"data": data, "train": train, "optimizer": {"warmup_steps": 0}, "xla": False})
+    )
+    run_tfmp("train", "--config", f"{preset}.yml", work / "mine.yml", "--model_dir", work / preset, "--device", "cpu")
+    return work / preset
+
+
+def check_lora(peer, model, work, prefix, before):
+    told, pairs = {"languages": languages_of(model)}, [(prefix + a, b) for a, b in (PAIRS[:2] + PAIRS[3:]) * 8]
+    theirs = peer_says(peer, model, pairs=pairs, folder=str(work / "start"), **told)
+    for backend in ("tensorflow", "jax"):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            ours = pool.apply(lora_losses, (work / "parent", backend, work / "start", theirs))
+        error = max(abs(a - b) for a, b in zip(ours, theirs["losses"], strict=True))
+        print(f"{model}, {backend}: ten LoRA steps are off by at most {error:.6f} from PEFT's losses", flush=True)
+        assert error <= 1e-3
+    tuned = fine_tune(work, "lora", {})
+    run_tfmp("export", "--model_dir", tuned, "--format", "peft", "--output_dir", work / "adapter")
+    adapted = ask(peer, model, PAIRS, prefix, 0, adapter=str(work / "adapter"), **told)
+    assert abs(before[0]["score"] - adapted[0]["score"]) > TOLERANCE
+    compare(f"{model}, with an adapter that PEFT loaded", tuned, "tensorflow", PAIRS, adapted)
+
+
 def check(peer, model, work):
     prefix, parent = "translate English to German: " if "t5" in Path(model).name else "", work / "parent"
-    run_tfmp("import_hf", "--model", model, "--output_dir", parent, "--source_prefix", prefix)
+    told = {"languages": languages_of(model)}
+    languages = ("--source_language", "en", "--target_language", "de") if told["languages"] else ()
+    run_tfmp("import_hf", "--model", model, "--output_dir", parent, "--source_prefix", prefix, *languages)
     pairs = with_long_pairs(parent, prefix)
-    theirs = ask(peer, model, pairs, prefix, GREEDY_TOKENS)
+    theirs = ask(peer, model, pairs, prefix, GREEDY_TOKENS, **told)
     for backend in ("tensorflow", "jax"):
         compare(model, parent, backend, pairs, theirs)
 
     run_tfmp("export", "--model_dir", parent, "--format", "huggingface", "--output_dir", work / "back")
+    assert ask(peer, work / "back", pairs, prefix, GREEDY_TOKENS, **told) == theirs
     run(peer, "-c", TO_PICKLE, work / "back", model)
     (work / "back" / "model.safetensors").unlink()
     run_tfmp("import_hf", "--model", work / "back", "--output_dir", work / "again", python=peer)
@@ -128,21 +178,17 @@ def check(peer, model, work):
         load_file(next(folder.glob("checkpoints/*/weights.safetensors"))) for folder in (parent, work / "again")
     )
     assert first.keys() == second.keys() and all(first[name].tobytes() == second[name].tobytes() for name in first)
-    print(f"{model}: the weights come back bit for bit, and import the same from a pickle", flush=True)
+    print(f"{model}: its export gives the same answers and weights, and imports the same from a pickle", flush=True)
+    if sum(weight.size for weight in first.values()) > MOST_TRAINED:
+        return
+    check_lora(peer, model, work, prefix, theirs)
 
-    (work / "new.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in PAIRS + NEW_PAIRS), encoding="utf-8")
-    data = {"train": {"path": "new.tsv"}, "extend_vocabulary": True, "special_tokens": ["<2el>"], "max_length": 64}
-    train = {"init_from": "parent", "max_steps": 3, "batch_tokens": 128}
-    (work / "mine.yml").write_text(
-        json.dumps({"data": data, "train": train, "optimizer": {"warmup_steps": 0}, "xla": False})
-    )
-    run_tfmp("train", "--config", "finetune.yml", work / "mine.yml", "--model_dir", work / "tuned", "--device", "cpu")
-    run_tfmp("export", "--model_dir", work / "tuned", "--format", "huggingface", "--output_dir", work / "export")
-    tuned = ask(peer, work / "export", PAIRS + NEW_PAIRS, prefix, 0)
-    assert all(
-        abs(before["score"] - after["score"]) > TOLERANCE for before, after in zip(theirs[:2], tuned, strict=False)
-    )
-    compare(f"{model}, extended, fine-tuned and exported", work / "tuned", "tensorflow", PAIRS + NEW_PAIRS, tuned)
+    grows = "m2m" not in Path(model).name  # whose tokenizer in `transformers` cannot
+    tuned = fine_tune(work, "finetune", {"extend_vocabulary": True, "special_tokens": ["<2el>"]} if grows else {})
+    run_tfmp("export", "--model_dir", tuned, "--format", "huggingface", "--output_dir", work / "export")
+    after = ask(peer, work / "export", PAIRS + NEW_PAIRS, prefix, 0, **told)
+    assert all(abs(old["score"] - new["score"]) > TOLERANCE for old, new in zip(theirs[:2], after, strict=False))
+    compare(f"{model}, extended, fine-tuned and exported", tuned, "tensorflow", PAIRS + NEW_PAIRS, after)
 
 
 def opus_mt_or_its_like(peer, work):
@@ -169,7 +215,14 @@ def opus_mt_or_its_like(peer, work):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or ["google-t5/t5-small", "google/flan-t5-small", OPUS_MT]:
+    tiny = [str(FIXTURES / name) for name in ("bart", *LANGUAGES)]
+    for name in sys.argv[2:] or [
+        *tiny,
+        "facebook/bart-large-cnn",
+        "google-t5/t5-small",
+        "google/flan-t5-small",
+        OPUS_MT,
+    ]:
         with tempfile.TemporaryDirectory(prefix="check-") as scratch:
             check(
                 sys.argv[1], opus_mt_or_its_like(sys.argv[1], Path(scratch)) if name == OPUS_MT else name, Path(scratch)

@@ -8,10 +8,19 @@ def test_an_old_memory_with_an_absent_dtd(tmp_path):
     assert read(tmp_path / "a.tmx", content) == PAIRS
 
 
-def test_formatting_notes_and_line_breaks_are_not_text(tmp_path):
+def test_one_side_s_formatting_notes_and_line_breaks_are_not_text(tmp_path):
     segment = '\n  <bpt i="1">&lt;b&gt;</bpt>One<ept i="1">&lt;/b&gt;</ept>\n  <hi>two</hi><![CDATA[ <3]]>'
     content = as_tmx([(segment, "x")], quote=str).replace("<seg>", "<note>no</note><seg>")
     assert read(tmp_path / "a.tmx", content) == [("One two <3", "x")]
+
+
+def test_formatting_that_both_sides_have_becomes_tags_matched_across_them(tmp_path):
+    source = '<bpt i="1" x="7">&lt;b&gt;</bpt>One<ept i="1">&lt;/b&gt;</ept> <ph x="8" type="image">i</ph> <ph>{0}</ph>'
+    target = (
+        '<ph x="8" type="image">i</ph> <bpt i="2" x="7">&lt;b&gt;</bpt>Eins<ept i="2">&lt;/b&gt;</ept> <ph>{0}</ph>'
+    )
+    wanted = [("<g_7>One</g_7> <x_8/> {0}", "<x_8/> <g_7>Eins</g_7> {0}")]
+    assert read(tmp_path / "a.tmx", as_tmx([(source, target)], quote=str)) == wanted
 
 
 def test_a_unit_without_one_language_is_an_empty_pair(tmp_path):

@@ -83,6 +83,22 @@ def test_search_goes_on_while_a_live_hypothesis_can_win_and_tells_where_it_had_n
     assert found.is_cut.tolist() == [False, False, True, False]
 
 
+def test_a_constrained_search_finds_the_likeliest_translation_that_has_every_term(engine):
+    wanted = [([B, B], [A, A, B]), ([A, B, A],), ([B] * 7,)]
+    terms = np.full((3, 2, 8), -1, "i")
+    for row, place in ((row, place) for row, each in enumerate(wanted) for place in range(len(each))):
+        terms[row, place, : len(wanted[row][place])] = wanted[row][place]
+    limits = np.array([9, 9, 6], "i")
+    requests = Requests(np.zeros((3, 1), "i"), limits, np.full((3, 12), -1, "i"), limits, (terms,))
+    settings = Search(8, START, END, 0.0, terms=(2, 8))
+    found = engine.fetch(engine.compile(lambda x: search_all(Predictor(by_last_token), x, 2, 1, settings))(requests))
+    every = [[*ids, END] for length in range(1, 9) for ids in itertools.product((A, B), repeat=length)]
+    for row in (0, 1):
+        allowed = [ids for ids in every if all(bytes(term) in bytes(ids) for term in wanted[row])]
+        assert found.ids[row, 0, : found.lengths[row, 0]].tolist() == max(allowed, key=log_probability)
+    assert not found.lengths[2].any()  # which has no room for its term
+
+
 def test_a_sentence_that_has_ended_is_not_paid_for(engine):
     """Four slots, one sentence of 9 steps and twelve of 2. In batches of four they would take 9 + 2 + 2 + 2 steps."""
 

@@ -1,0 +1,138 @@
+#!/usr/bin/env python3
+"""Races `tfmp train` against compiled `transformers` at a pretrained model's sizes, with random weights, on one GPU.
+
+Both get full rows of random tokens, the same dropout, and the loss on every position. The peer has bf16 autocast, fused
+AdamW, batches that are on the GPU already, and `torch.compile` on each layer and on the output layer with its loss.
+Each contender runs in a process of its own, one after another. Tokens are the source's plus the target's.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+WINDOWS = 3
+SIGNS = 3  # which a word list gains
+
+
+def time_peer(config: dict[str, Any], steps: int, device: str) -> dict[str, Any]:
+    """Its first window is warm-up."""
+    import torch
+    import transformers
+
+    ours, train, width, size = (
+        config["model"],
+        config["train"],
+        config["data"]["max_length"],
+        config["data"]["vocab_size"],
+    )
+    keys = {"vocab_size": size, "d_model": ours["hidden_size"], "activation_dropout": ours["ffn_dropout"]}
+    for stack in ("encoder", "decoder"):
+        keys |= {f"{stack}_layers": ours[f"{stack}_layers"], f"{stack}_attention_heads": ours["heads"]}
+        keys |= {f"{stack}_ffn_dim": ours["ffn_size"], f"{stack}_layerdrop": 0.0}
+    keys |= {key: ours[key] for key in ("dropout", "attention_dropout")}
+    with torch.device(device):
+        model = transformers.M2M100ForConditionalGeneration(transformers.M2M100Config(**keys, use_cache=False)).train()
+    if lora := train["lora"]:
+        import peft
+
+        settings = peft.LoraConfig(r=lora["rank"], lora_alpha=lora["alpha"], target_modules="all-linear")
+        peft.get_peft_model(model.bfloat16(), settings)
+    for layer in (*model.model.encoder.layers, *model.model.decoder.layers):
+        layer.compile()
+
+    @torch.compile
+    def loss_of(hidden: Any, labels: Any) -> Any:
+        return torch.nn.functional.cross_entropy(model.lm_head(hidden).flatten(0, 1).float(), labels.flatten())
+
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer, windows = torch.optim.AdamW(trained, 1e-4, fused=True), []
+    batches = torch.randint(4, size, (steps, 3, train["batch_tokens"] // width, width), device=device)
+    for _ in range(1 + WINDOWS):
+        began = time.perf_counter()
+        for sources, inputs, labels in batches:
+            with torch.autocast(device, torch.bfloat16):
+                loss = loss_of(model.model(input_ids=sources, decoder_input_ids=inputs).last_hidden_state, labels)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        loss.item()  # which waits for the device
+        windows.append(2 * batches[:, 0].numel() / (time.perf_counter() - began))
+    return {"windows": windows[1:], "peak_memory": torch.cuda.max_memory_allocated() if device == "cuda" else None}
+
+
+def write_corpus(folder: Path, size: int, width: int) -> dict[str, Any]:
+    words, generator = [f"w{number}" for number in range(size - SIGNS)], random.Random(0)
+    (folder / "words").write_text("\n".join(words))
+    for side in ("source", "target"):
+        (folder / side).write_text("\n".join(" ".join(generator.choices(words, k=width - 1)) for _ in range(4096)))
+    corpus = {"source": "source", "target": "target"}
+    return {"train": [corpus], "source_vocabulary": "words", "target_vocabulary": "words"}
+
+
+def time_tfmp(options: argparse.Namespace, corpus: Path, precision: str) -> dict[str, Any]:
+    from tfmp.checkpoints.metrics_file import read_events
+
+    with tempfile.TemporaryDirectory() as folder:
+        run, steps = Path(folder), options.steps
+        settings = [f"train.max_steps={(WINDOWS + 1) * steps}", f"train.log_every={steps}", *options.set]
+        command = ["train", "--config", options.shape, corpus, "--model_dir", run, "--precision", precision]
+        command += ["--backend", options.backend, "--device", options.device, "--nobaseline", "--nocheck"]
+        command += [part for setting in settings for part in ("--set", setting)]
+        subprocess.run([sys.executable, "-m", "tfmp", *command], check=True, stdout=sys.stderr)
+        logged = [event for event in read_events(run / "metrics.jsonl") if event["event"] == "train"][1:]
+        checkpoint, base = (
+            sum(path.stat().st_size for path in run.glob(each)) for each in ("checkpoints/*/*", "base/*")
+        )
+    result = {"windows": [event["tokens_per_s"] for event in logged], "peak_memory": logged[-1]["peak_memory"]}
+    return result | {"checkpoint_share": checkpoint / base if base else None}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", type=Path, help="a file of benchmarks/shapes")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as in train.lora.rank=8")
+    parser.add_argument("--contenders", nargs="+", choices=("bf16", "fp8", "peer"), default=["bf16", "fp8", "peer"])
+    parser.add_argument("--backend", choices=("tensorflow", "jax"), default="tensorflow")
+    parser.add_argument("--steps", type=int, default=20, help="in each of three timed windows")
+    parser.add_argument("--device", choices=("gpu", "cpu"), default="gpu")
+    parser.add_argument("--peer_python", default=sys.executable, help="one that has transformers and PEFT")
+    parser.add_argument("--peer_only", metavar="CONFIG_JSON", help="time it, and print JSON")
+    options = parser.parse_args()
+    if options.peer_only:
+        print(
+            json.dumps(time_peer(json.loads(options.peer_only), options.steps, options.device.replace("gpu", "cuda")))
+        )
+        return
+    from tfmp.config import load_config
+
+    config, results = load_config([options.shape], options.set), {}
+    with tempfile.TemporaryDirectory() as folder:
+        data = write_corpus(Path(folder), config.data.vocab_size, config.data.max_length)
+        (corpus := Path(folder) / "corpus.yml").write_text(json.dumps({"data": data}))
+        for name in options.contenders:
+            peer = [options.peer_python, __file__, *sys.argv[1:], "--peer_only", config.model_dump_json()]
+            results[name] = (
+                json.loads(subprocess.check_output(peer, text=True).splitlines()[-1])
+                if name == "peer"
+                else time_tfmp(options, corpus, name)
+            )
+    for name, result in results.items():
+        rates = result["windows"]
+        line = f"{name:5}{statistics.median(rates):9,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f})"
+        if "peer" in results:
+            line += f", {statistics.median(rates) / statistics.median(results['peer']['windows']):.2f}x the peer"
+        line += f", {result['peak_memory'] / 2**30:.1f} GiB" if result["peak_memory"] else ""
+        print(
+            line + (f", a checkpoint is {share:.2%} of the base" if (share := result.get("checkpoint_share")) else "")
+        )
+
+
+if __name__ == "__main__":
+    main()
