@@ -51,6 +51,7 @@ def filled(content, language=None):
         ),
         ("<source>a\n    b\nc</source><target/>", f"<source>a\n    b\nc</source><target {REVIEW}>A B\nC</target>"),
         (f"{INLINE}<target/>", f"{INLINE}<target {REVIEW}>A {KEPT} <g id='2'>D</g></target>"),
+        ("<source>a&#10; b</source><target><g/></target>", f"<source>a&#10; b</source><target {REVIEW}>A\n B</target>"),
         ("<source>a</source><target>done</target>", None),
         ("<source>a</source><target state='final'/>", None),
         ("<source> </source>", None),
@@ -85,6 +86,20 @@ def test_a_tool_s_sentences_are_filled_one_by_one_and_a_locked_one_is_left():
 
     assert filled(unit("")) == unit(target(f" {REVIEW}", "A", "B", "c"))
     assert filled(unit(target("", "done", "", ""))) == unit(target(f" {REVIEW}", "done", "B", ""))
+    assert filled(unit(target(" state='new'", "done"))) == unit(target(f" {REVIEW}", "done", "B", "c"))
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ("a <x id='START_LINK_1'/>b<x id='CLOSE_LINK'/> <x id='INTERPOLATION'/>", "a <g1>b</g1> {x2}"),
+        ("a <sm id='m' translate='no'/>Acme Drive<em startRef='m'/> b", "a {x1} b"),
+        ("a <mrk mtype='x-mq-tc' mq:tctype='del'>red</mrk>blue", "a <x1/>blue"),
+    ],
+)
+def test_what_the_model_is_given_of_inline_elements(source, text):
+    content = VERSION_1.format("utf-8", f"<trans-unit><source>{source}</source></trans-unit>").encode()
+    assert [each.text for each in XliffJob(content, "job.xlf").segments] == [text]
 
 
 def test_version_2_marks_the_segment_and_gets_the_target_language_that_it_needs():
@@ -163,6 +178,6 @@ def test_another_structured_file_is_refused_by_name(name, start, named):
 
 
 def test_lines_may_begin_with_a_code_and_xliff_may_have_any_name():
-    starts = ("<b>Hi</b>", "{name} left", "1\n2", "# 1 hit", "[1] Ann")
+    starts = ("<b>Hi</b>", "{name} left", "1\n2", "#tag hit\r\n" * 60, "[1] Ann")
     assert {input_format(name, start.encode()) for start in starts for name in ("a.ts", "a.arb", "json")} == {"lines"}
     assert input_format("a.xml", VERSION_1.encode()) == input_format("a.SDLXLIFF", b"") == "xliff"

@@ -28,7 +28,17 @@ def verbatim():
         ("See https://a.org/x_(y)?q=1, or (www.b.de).", ["https://a.org/x_(y)?q=1", "www.b.de"]),
         ("\u8bf7a.b+c@d.co.uk\u3002", ["a.b+c@d.co.uk"]),
         ('<a href="x>y" download>go</a><br/><0>', ['<a href="x>y" download>', "</a>", "<br/>", "<0>"]),
-        ("a 50%ige, 5 % of, x < y and z > 1, <your name here>, {a set, b}, @me, <2de> <3", []),
+        (
+            "%username% %#@files@ %.1lf %zu %,d %1$tY %02d",
+            ["%username%", "%#@files@", "%.1lf", "%zu", "%,d", "%1$tY", "%02d"],
+        ),
+        ("{1>Save<1} $(APP) {größe}\\n", ["{1>", "<1}", "$(APP)", "{größe}", "\\n"]),
+        (
+            "müller@bücher.de, https://a.org/東京 and www.a.org를",
+            ["müller@bücher.de", "https://a.org/東京", "www.a.org"],
+        ),
+        ('<color=#f00><a @click="x">', ["<color=#f00>", '<a @click="x">']),
+        ("%50si a 50%ige, 5 % of, x < y and z > 1, <your name here>, {a set, b}, @me, <2de> <3", []),
     ],
 )
 def test_what_is_a_code(text, found):
@@ -57,6 +67,7 @@ def test_what_is_a_code(text, found):
         ),
         ("Write to a@b.org.", "Write to _1_.", "Schreiben Sie an.", "Schreiben Sie an a@b.org.", 1),
         ("x <b>y</b> z", "x _1_ y _2_ z", "X _2_ Y _1_ Z", "X <b>Y</b> Z", 1),
+        ("x <b>y</b> z", "x _1_ y _2_ z", "X _1_ _2_ Y Z", "X <b></b>Y Z", 1),
         ("Hi %s, bye", "Hi _1_, bye", "Hallo _1_, _1_ tschüs", "Hallo %s, tschüs", 1),
         ("The www.a.de site", "The _1_ site", "Die _1_-Seite", "Die www.a.de -Seite", 0),
         ("Open a_1_b, {0}", "Open a_1_b, _2_", "a_1_b öffnen, _2_", "a_1_b öffnen, {0}", 0),
@@ -67,6 +78,14 @@ def test_what_the_model_sees_and_what_comes_of_its_output(codes, source, shown, 
     masked = codes.mask(source, codes.find(source))
     text, made = unmasked(masked, output)
     assert (masked.text, text, len(made)) == (shown, wanted, repairs)
+
+
+@pytest.mark.parametrize(
+    "source", ["<b>a</b>/<b>b</b>", "Say <x/> <y/> ok", "Use <x/> .NET", "Files: .<b>txt</b> ok", "5\xa0<b>kg</b>\tnet"]
+)
+def test_a_model_that_copies_its_input_gives_the_source_back(codes, source):
+    masked = codes.mask(source, codes.find(source))
+    assert unmasked(masked, masked.text) == (source, [])
 
 
 @settings(max_examples=150)

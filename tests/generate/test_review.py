@@ -30,6 +30,13 @@ TERMS = [("dog", "Köter"), ("dog house", "Zwinger"), ("IT", "EDV"), ("car", "Wa
         ("3 dogs", "drei Hunde", "de", False),
         ("at 5:30 p.m. on 9/28/2019", "am 28.09.2019 um 17.30 Uhr", "de", False),
         ("1.5 million", "150\u4e07", "zh", False),
+        ("Set to 10 V", "Auf 0 V stellen", "de", True),
+        ("-20 to 5-10", "20 bis 5-10", "de", True),
+        ("Take .5 mg", "5 mg nehmen", "de", True),
+        ("$5 million", "5 Milliarden $", "de", True),
+        ("$5m for 200 staff", "5 Mio. $ für 20.000 Leute", "de", True),
+        ("2.5 billion at 9:00", "2.500 Millionen um 9", "de", False),
+        ("It costs $100", "Es kostet Geld", "de", True),
         ("room 214", "Raum", "de", True),
         ("a room", "Raum 214", "de", True),
     ],
@@ -81,6 +88,7 @@ def test_a_term_is_found_inflected_longest_first_and_not_inside_another_word_or_
     [
         "dog,Köter\ncar,Wagen\n",
         "Term;Translation\r\n\r\ndog;Köter\r\ncar;Wagen\r\ncat;\r\n",
+        "No.,German (Germany),French (France),English (United States)\n1,Köter,a,dog\n2,Wagen,b,car\n",
         "id,German,English\n1,Köter,dog\n2,Wagen,car\n",
     ],
 )
@@ -90,6 +98,23 @@ def test_a_glossary_is_any_table(table, tmp_path):
     assert len(glossary) == 2 and [term.translations for term in glossary.find("dog car")] == [("Köter",), ("Wagen",)]
     with pytest.raises(InputError, match="no file"):
         read_glossary(tmp_path / "none.csv", EN_DE)
+
+
+@pytest.mark.parametrize(
+    ("language", "term", "forms", "others"),
+    [
+        ("de", "Ventil", "Ventile Sicherheitsventilen Ventilgehäuse", "Ventilator"),
+        ("de", "Auto", "Autos Polizeiauto", "Autor"),
+        ("de", "Halt", "Halts Zwischenhalt", "Inhalt"),
+        ("de", "Öl", "Motoröl Öle", "Köln"),
+        ("pl", "zawór", "zaworu", "zawód"),
+        ("ko", "키", "키를", "커"),
+    ],
+)
+def test_a_translation_may_be_inflected_or_in_a_compound_and_no_other_word_will_do(language, term, forms, others):
+    glossary = Glossary([("x", term)], ("en", language))
+    (found,) = glossary.find("x")
+    assert [word for word in f"{forms} {others}".split() if glossary.form_in(word, found)] == forms.split()
 
 
 def test_training_marks_most_terms_whose_translation_the_target_has(tmp_path):

@@ -20,8 +20,9 @@ from tfmp.models import huggingface
 from tfmp.tasks.seq2seq.plan import plan_run
 
 cli = Cli("tensorflow")
-NLLB = "arb_Arab arz_Arab deu_Latn eng_Latn nno_Latn nob_Latn pbt_Arab pes_Arab prs_Arab srp_Cyrl zho_Hans zho_Hant"
-MBART, M2M = "ar_AR de_DE en_XX pt_XX zh_CN", "__de__ __no__ __ns__ __tl__ __zh__"
+NLLB = "aka_Latn bjn_Arab tam_Taml twi_Latn zsm_Latn "
+NLLB += "arb_Arab arz_Arab deu_Latn eng_Latn nno_Latn nob_Latn pbt_Arab pes_Arab prs_Arab srp_Cyrl zho_Hans zho_Hant"
+MBART, M2M = "ar_AR de_DE en_XX id_ID pt_XX zh_CN", "__de__ __no__ __ns__ __tl__ __zh__"
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,8 @@ MBART, M2M = "ar_AR de_DE en_XX pt_XX zh_CN", "__de__ __no__ __ns__ __tl__ __zh_
     [
         (NLLB, "de:deu_Latn DEU_LATN:deu_Latn deu:deu_Latn German:deu_Latn de-AT:deu_Latn ar:arb_Arab fa:pes_Arab"),
         (NLLB, "zh:zho_Hans zh-TW:zho_Hant zh_Hant:zho_Hant no:nob_Latn nn:nno_Latn ps:pbt_Arab sr:srp_Cyrl"),
-        (MBART, "en:en_XX en-GB:en_XX ar:ar_AR pt-BR:pt_XX deu_Latn:de_DE zh:zh_CN"),
+        (NLLB, "ta:tam_Taml Tamil:tam_Taml prs:prs_Arab fa-AF:prs_Arab Dari:prs_Arab tw:twi_Latn ms:zsm_Latn"),
+        (MBART, "English:en_XX en:en_XX en-GB:en_XX ar:ar_AR pt-BR:pt_XX deu_Latn:de_DE zh:zh_CN"),
         (M2M, "de:__de__ __de__:__de__ ger:__de__ nb:__no__ ns:__ns__ fil:__tl__ zho_Hans:__zh__"),
         (">>deu<< >>fra<<", "fr:>>fra<<"),
     ],
@@ -48,6 +50,8 @@ def test_a_language_is_found_by_the_model_s_code_by_iso_s_and_by_name(codes, nam
         (NLLB, "Germna", "deu_Latn"),
         (MBART, "zh-TW", "zh_CN"),
         (M2M, "nn", "no"),
+        (MBART, "ms", r"\w+"),
+        (NLLB, "ms-Arab", r"\w+"),
     ],
 )
 def test_a_related_language_another_script_and_a_slip_are_refused_with_the_nearest(codes, name, nearest):
@@ -79,6 +83,14 @@ def test_each_corpus_has_its_own_languages_and_else_the_base_model_s(tmp_path):
     assert planned.config.languages == (None, None)
     with pytest.raises(InputError, match=r"no language 'sv'.*special_tokens"):
         plan(tmp_path, [{}], target_language="sv")
+
+
+def test_the_evaluation_set_follows_the_corpora_and_no_language_is_inherited_for_both_sides(tmp_path):
+    imported("nllb", tmp_path / "base")
+    assert plan(tmp_path, [{"target_language": "fr"}]).config.data.target_language == "fr"
+    assert language_token("Traditional Chinese", NLLB.split()) == "zho_Hant"
+    with pytest.raises(InputError, match="target's language"):
+        plan(tmp_path, [{}], source_language="de")
 
 
 def test_a_corpus_without_languages_is_refused_and_so_is_an_unknown_one_on_import(tmp_path):

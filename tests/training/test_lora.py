@@ -100,6 +100,8 @@ def test_a_run_with_a_new_language_stores_its_base_once_resumes_without_it_and_e
     assert "eng_Latn to ell_Grek" in log and "LoRA:      rank 8" in log
     original = open_trained(base).weights
     shutil.rmtree(base)
+    (run / "checkpoints").rename(tmp_path / "elsewhere")
+    (run / "checkpoints").symlink_to(tmp_path / "elsewhere")
 
     assert "`train.lora.alpha: 16.0`" in cli.refused(*command, "train.max_steps=90", "--set", "train.lora.alpha=4")
     assert "languages" in cli.refused(*command, "train.max_steps=90", "--set", "data.target_language=de")

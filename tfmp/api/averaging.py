@@ -47,10 +47,9 @@ def _wins(run: RunDirectory, runtime: Runtime, average: Checkpoint, if_untested:
             trained = Trained(config, tokenizers, average.inference_weights(), "the average", average.manifest)
             loaded = LoadedModel([trained], runtime)
             evaluation = EvaluationSet.of(held_out, config, loaded.reader)
-            ours, theirs = (
-                evaluation.evaluate(weights, loaded.scorer, loaded.decoder)[0][metric]
-                for weights in (loaded.weights, loaded.engine.put([rival.inference_weights()]))
-            )
+            ours = evaluation.evaluate(loaded.weights, loaded.scorer, loaded.decoder)[0][metric]
+            loaded.load([rival.inference_weights()])
+            theirs = evaluation.evaluate(loaded.weights, loaded.scorer, loaded.decoder)[0][metric]
     except InputError as error:  # such as lack of memory, which should not cost the average itself
         log.warning(f"The average could not be evaluated, so it is not the default. {error}")
         return False

@@ -13,11 +13,14 @@ from typing import IO, Any, cast
 from tfmp.api.inference import ModelChoice
 from tfmp.api.output_file import opened_output, refuse_writing_over, require_writable
 from tfmp.api.target_prefixes import target_prefixes
+from tfmp.checkpoints.run_directory import RunDirectory
+from tfmp.checkpoints.trained import run_folder
 from tfmp.data.input_formats import input_format
 from tfmp.data.language_codes import Languages, is_same_language
 from tfmp.data.readers.lines import line_groups
 from tfmp.data.readers.opening import open_bytes
-from tfmp.data.xliff import Segment, XliffJob
+from tfmp.data.xliff import XliffJob
+from tfmp.data.xliff_segment import Segment
 from tfmp.errors import InputError
 from tfmp.generate.loaded import LoadedModel, require_n_best
 from tfmp.generate.review import Review
@@ -52,7 +55,7 @@ def translate_file(model: ModelChoice, options: TranslateOptions) -> None:
             refuse_writing_over(cast(IO[bytes], stream), path)
         loaded = None if source and source.is_file() else model.load()  # a pipe may keep its first line waiting
         if (options.input_format or input_format(name, stream.peek(4096))) == "xliff":
-            job = _opened_job(stream.read(), name, options)
+            job = _opened_job(stream.read(), name, options, model.model_dirs[0])
             with _reviewing(loaded := loaded or model.load(), options, "segment") as (review, flag):
                 translations = _translate_segments(loaded, job.segments, options, review, flag)
                 with opened_output(options.output) as write:
@@ -113,7 +116,7 @@ def _reviewing(loaded: LoadedModel, options: TranslateOptions, unit: str) -> Ite
         log.warning(f"{review.summary(unit)}. {listed}.")
 
 
-def _opened_job(content: bytes, name: str, options: TranslateOptions) -> XliffJob:
+def _opened_job(content: bytes, name: str, options: TranslateOptions, run: Path) -> XliffJob:
     unfit = {
         "--n_best": options.n_best > 1,
         "--with_scores": options.with_scores,
@@ -123,7 +126,7 @@ def _opened_job(content: bytes, name: str, options: TranslateOptions) -> XliffJo
     if flag := next((flag for flag, is_given in unfit.items() if is_given), None):
         raise InputError(f"{flag} is for lines of text, and {name} is XLIFF. Leave it out.")
     asked: Languages = options.search.get("source_language"), options.search.get("target_language")
-    job = XliffJob(content, name, asked[1])
+    job = XliffJob(content, name, asked[1] or RunDirectory.existing(run_folder(run)).read_config().languages[1])
     for segment in job.segments:
         for side, given, stated in zip(("source", "target"), asked, segment.languages, strict=True):
             if given and stated and not is_same_language(given, stated):

@@ -38,7 +38,9 @@ class Checkpoint:
         """The frozen weights, which the run holds once for all its checkpoints."""
         if (digest := self.manifest.base) is None:
             return {}
-        path = base_file(self.folder.resolve().parents[1], digest)
+        # The checkpoints may lie behind a link, or this folder may be given by one.
+        paths = [base_file(folder.parent.parent, digest) for folder in (self.folder.absolute(), self.folder.resolve())]
+        path = next(filter(Path.exists, paths), paths[0])
         try:
             return _read_verified(self.folder, path, digest)
         except DamagedCheckpointError as error:  # and no other checkpoint would do better

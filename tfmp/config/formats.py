@@ -19,6 +19,7 @@ _UNSUPPORTED = {
     ),
     "an Arrow file. Save it as Parquet": ("arrow", "feather"),
     "a gettext catalogue. Convert it to XLIFF or TMX": ("po", "mo"),
+    "a termbase. Export it as CSV or XLSX": ("tbx", "sdltb"),
     "a Trados memory or a database. Export it as TMX": ("sdltm", "sqlite", "db"),
     "one side of a test set in SGML. Give both files, as `source` and `target`": ("sgm", "sgml"),
 }

@@ -11,23 +11,31 @@ from tfmp.config import DataConfig
 from tfmp.data.tokenizer import Tokenizers
 
 _NAME = r"[A-Za-z_][\w:.-]*"
-_ATTRIBUTE = rf"""\s+{_NAME}\s*=\s*(?:"[^"]*"|'[^']*'|[^\s"'<>]+)"""
+_VALUE = r"""\s*=\s*(?:"[^"]*"|'[^']*'|[^\s"'<>]+)"""
+_ATTRIBUTE = rf"\s+[@:#]?{_NAME}"
 # Without one attribute that has a value, "<your name here>" is text.
-_ATTRIBUTES = rf"(?:\s+{_NAME})*{_ATTRIBUTE}(?:{_ATTRIBUTE}|\s+{_NAME})*"
-_IN_URL = r"""[^\s<>"()\[\]{}\xa0\xab\xbb\u2013\u2014\u201c-\u201e\u2026\u3000-\u9fff\uff00-\uffef]"""
-_VARIABLES = (
+_ATTRIBUTES = rf"(?:{_ATTRIBUTE})*{_VALUE}(?:{_ATTRIBUTE}(?:{_VALUE})?)*"
+_LETTER, _UNSPACED = r"\w\xc0-\u024f", r"\u3000-\u9fff\uac00-\ud7af\uff00-\uffef"
+_IN_URL = rf"""[^\s<>"()\[\]{{}}\xa0\xab\xbb\u2013\u2014\u201c-\u201e\u2026{_UNSPACED}]"""
+_URL_PARTS = (_IN_URL, rf"\({_IN_URL}*\)", r"\[\w*\]", r"\{\w*\}", r"(?<=[/=])[\u3041-\u9fff\uac00-\ud7af]++")
+_WORDS = (
+    rf"(?:(?:https?|ftp)://|\bwww\.)(?:{'|'.join(_URL_PARTS)})+(?<![.,;:!?'\u2019])",
+    rf"(?<![{_LETTER}.+-])(?:[A-Za-z]')?[{_LETTER}.+-]+@[{_LETTER}-]+(?:\.[{_LETTER}-]+)+",
     r"\{\{ ?[\w.$-]+ ?\}\}",
-    r"[$%]?\{(?:[\w.$-]*|\w+(?:[:!][^{}\s]*|, ?(?:number|date|time)[^{}]*))\}",
-    r"(?<!\d)%(?:\d+\$|\(\w+\))?[-+#0]?\d*(?:l{0,2}[sdiuxXf@]|\.\d+[fgse])",  # "50%ig" is none
+    rf"[$%]?\{{(?:[{_LETTER}.$-]*|\w+(?:[:!][^{{}}\s]*|, ?(?:number|date|time)[^{{}}]*))\}}",
+    r"\$\(\w+\)|%#@\w+@|%[A-Za-z_][\w.]{2,}%",
+    # printf's. Neither "50%ig" nor the Turkish "%50si" is one.
+    r"(?<!\d)%(?:\d+\$|\(\w+\))?[-+#,]?(?:\d+(?=\w\b))?(?:\.\d+(?:l?[fges])|(?:l{1,2}|z)?[sdiuxXfc@]|(?<=\$)t[A-Za-z])",
 )
 CODE = re.compile(
-    rf"(?P<tag></?(?P<name>{_NAME}|\d+)(?:{_ATTRIBUTES})?\s*/?>)"
-    rf"|(?:(?:https?|ftp)://|\bwww\.)(?:{_IN_URL}|\({_IN_URL}*\)|\{{\w*\}})+(?<![.,;:!?'\u2019])"
-    r"|(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+"
-    rf"|{'|'.join(_VARIABLES)}",
+    rf"(?P<tag></?(?P<name>{_NAME}|\d+)(?:{_ATTRIBUTES})?\s*/?>"
+    r"|\{(?P<opens>\w{1,3}|\^)>|<(?P<closes>\w{1,3}|\^)\}"  # as Phrase writes a pair
+    r"|(?P<space>\\[nt]|&nbsp;))"
+    rf"|{'|'.join(_WORDS)}",
     re.ASCII,
 )
-_MAY_HAVE_CODE = re.compile(r"[<{%@]|://|www\.")
+_MAY_HAVE_CODE = re.compile(r"[<{%@\\]|://|www\.|\$\(|&nbsp;")
+ICU_MESSAGE = re.compile(r"\{\s*\w+\s*,\s*(?:plural|select|selectordinal)\s*,")
 # Of ten forms, t5-small copied this one 97% of the time, and it changed the rest of the sentence little.
 STAND_IN, _STAND_IN_FORM = r"_ ?(?P<number>[0-9]+) ?_", "_{}_"
 
@@ -46,11 +54,12 @@ def find_codes(text: str, ignored: Collection[str] = ()) -> list[Code]:
         if not found["tag"]:
             codes.append(Code(found[0], *found.span(), "word"))
         elif found[0] not in ignored:
-            is_closing, is_empty = found[0].startswith("</"), found[0].endswith("/>")
-            kind: Literal["opening", "closing", "empty"] = (
-                "closing" if is_closing else "empty" if is_empty else "opening"
-            )
-            codes.append(Code(found[0], *found.span(), kind, found["name"].lower()))
+            name = (found["name"] or found["opens"] or found["closes"] or "").lower()
+            if found["closes"] or found[0].startswith("</"):
+                codes.append(Code(found[0], *found.span(), "closing", name))
+            else:
+                is_empty = found["space"] or found[0].endswith("/>")
+                codes.append(Code(found[0], *found.span(), "empty" if is_empty else "opening", name))
     return codes
 
 

@@ -23,9 +23,10 @@ from tfmp.logs import log
 
 MARK = "|"
 UNSPACED_LETTER = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-WORD = regex.compile(rf"{UNSPACED_LETTER}|(?:(?!{UNSPACED_LETTER})[\p{{L}}\p{{M}}\p{{N}}])+|\S")
+_ALONE = rf"{UNSPACED_LETTER}|\p{{Hangul}}"  # Korean joins a particle to its noun
+_WORD = regex.compile(rf"{_ALONE}|(?:(?!{_ALONE})[\p{{L}}\p{{M}}\p{{N}}])+|\S")
 _HEADINGS = regex.compile(r"(source|target|src|tgt)?[ _]?(terms?|translations?)", regex.IGNORECASE)
-_LONGEST_ENDING, _SHORTEST_IN_COMPOUNDS = 3, 4
+_LONGEST_ENDING, _SHORTEST_PART = 3, 4  # the second is of a compound's other part
 
 
 class Term(NamedTuple):
@@ -40,12 +41,14 @@ class Term(NamedTuple):
 class Glossary:
     def __init__(self, rows: Iterable[tuple[str, str]], languages: Languages) -> None:
         self._source_stem, self._target_stem = map(_stemmer, languages)
+        has_stemmer = _algorithm(languages[1]) is not None
+        self._ending = regex.compile(r"e?[ns]?" if has_stemmer else rf"\w{{0,{_LONGEST_ENDING}}}")
         self._translations: dict[str, tuple[str, ...]] = {}
         for term, translation in rows:
             self._translations[term] = tuple(dict.fromkeys([*self._translations.get(term, ()), translation]))
         self._by_stem: dict[str, list[tuple[str, list[str]]]] = defaultdict(list)
         for term in self._translations:
-            words = WORD.findall(term)
+            words = _WORD.findall(term)
             self._by_stem[self._source_stem(words[0])].append((term, words))
 
     def __len__(self) -> int:
@@ -54,7 +57,7 @@ class Glossary:
     def find(self, source: str) -> list[Term]:
         """From the left, the longest first, and then the one that is spelt most like the text."""
         found, place = [], 0
-        words = list(WORD.finditer(without_codes(source)))
+        words = list(_WORD.finditer(without_codes(source)))
         while place < len(words):
             matches = []
             for term, own in self._by_stem.get(self._source_stem(words[place][0]), ()):
@@ -72,23 +75,34 @@ class Glossary:
     def _is_form_of(self, word: str, own: str) -> bool:
         if own[1:] != own[1:].lower():  # "IT" is not "it"
             return word in (own, f"{own}s")
-        return self._source_stem(word) == self._source_stem(own) and -1 <= len(word) - len(own) <= _LONGEST_ENDING
+        is_near = _bare(word).startswith(_bare(own)[:-1]) and -1 <= len(word) - len(own) <= _LONGEST_ENDING
+        return is_near and self._source_stem(word) == self._source_stem(own)
 
     def form_in(self, translation: str, term: Term) -> str | None:
         """The words that render it there, which may be inflected or part of a compound."""
-        words = list(WORD.finditer(without_codes(translation)))
-        for own in map(WORD.findall, term.translations):
+        words = list(_WORD.finditer(without_codes(translation)))
+        for own in map(_WORD.findall, term.translations):
             for place in range(len(words) - len(own) + 1):
-                if all(self._renders(word[0], each) for word, each in zip(words[place:], own, strict=False)):
+                if all(
+                    self._renders(word[0], each)
+                    for word, each in zip(words[place : place + len(own)], own, strict=True)
+                ):
                     return translation[words[place].start() : words[place + len(own) - 1].end()]
         return None
 
     def _renders(self, word: str, own: str) -> bool:
-        stem, own_stem, word, own = self._target_stem(word), self._target_stem(own), _folded(word), _folded(own)
-        is_inflected = word.startswith(own) and len(word) - len(own) <= min(_LONGEST_ENDING, len(own) - 1)
-        forms = ((own, word), (own_stem, stem))
-        is_compound = any(len(part) >= _SHORTEST_IN_COMPOUNDS and part in whole for part, whole in forms)
-        return stem == own_stem or is_inflected or is_compound
+        """Alone or last in a compound it may have an ending, and first in one it is whole."""
+        stem, own_stem = _bare(self._target_stem(word)), _bare(self._target_stem(own))
+        word, own = _bare(word), _bare(own)
+        ending = word.rpartition(own)[2] if own in word else None
+        if word == own or stem == own_stem:
+            return True
+        if word.startswith(own):
+            return len(own) >= _SHORTEST_PART < len(word) - len(own) or bool(self._ending.fullmatch(word[len(own) :]))
+        is_last = (ending is not None and bool(self._ending.fullmatch(ending))) or (
+            len(own_stem) > 3 and stem.endswith(own_stem)
+        )
+        return is_last and len(own) > 1 and len(word) - len(own) - len(ending or "") >= _SHORTEST_PART
 
 
 def marked(source: str, terms: Sequence[Term]) -> str:
@@ -115,12 +129,9 @@ def read_glossary(path: Path, languages: Languages, reverse: bool = False) -> Gl
         ensure_present(data.eval, data)
         rows = [(term.strip(), text.strip()) for term, text in read_bare_pairs(data.eval, data)]
     except InputError as error:
-        raise InputError(
-            f"{str(error).replace('the config dict: ', '')} A glossary takes no such keys: give it two columns, or a "
-            "header that names each column's language."
-            if "`" in str(error)
-            else str(error)
-        ) from error
+        problem = str(error).replace("the config dict: ", "")
+        remedy = " A glossary takes no such keys: save it as UTF-8, with two columns or a header of languages."
+        raise InputError(problem + remedy * ("`" in problem)) from error
     if rows and all(map(_HEADINGS.fullmatch, rows[0])):
         del rows[0]
     if halves := [term or text for term, text in rows if (term, text) != DROPPED and not (term and text)]:
@@ -138,11 +149,21 @@ def _folded(word: str) -> str:
     return unicodedata.normalize("NFC", word).casefold().replace("\u2019", "'")
 
 
-def _stemmer(language: str | None) -> Callable[[str], str]:
-    """Snowball's, or for another language one that knows only a plural's s."""
+@functools.lru_cache(2**16)
+def _bare(word: str) -> str:
+    """Without accents, which inflection often changes."""
+    return regex.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFD", _folded(word)))
+
+
+def _algorithm(language: str | None) -> str | None:
     code = next(iter(language_tag(language or "")), "")
     name = langcodes.get(code).language_name().split()[0].lower() if code and langcodes.tag_is_valid(code) else ""
-    stem = snowballstemmer.stemmer(name).stemWord if name in snowballstemmer.algorithms() else _without_plural
+    return name if name in snowballstemmer.algorithms() else None
+
+
+def _stemmer(language: str | None) -> Callable[[str], str]:
+    """Snowball's, or for another language one that knows only a plural's s."""
+    stem = snowballstemmer.stemmer(name).stemWord if (name := _algorithm(language)) else _without_plural
     return functools.lru_cache(2**16)(lambda word: stem(_folded(word)))
 
 

@@ -9,19 +9,20 @@ from tfmp.errors import InputError
 # Each format's endings, and how it begins. Those that are also a language's code, such as .ts and .arb, say nothing.
 _STRUCTURED = {
     "SRT subtitles": ("srt", r"\d+\s+\d+:\d\d:\d\d[,.]\d+ *-->"),
-    "WebVTT subtitles": ("vtt", "WEBVTT"),
+    "WebVTT subtitles": ("vtt sbv", "WEBVTT"),
+    "a CAT tool's package, with the XLIFF inside it": ("mqxlz xlz sdlppx wsxz", ""),
     "SubStation subtitles": ("", r"\[Script Info\]"),
-    "a gettext PO catalogue": ("po pot", r'(?:#.*\s+)*msg(?:id|ctxt) "'),
-    "a DOCX or another office document": ("docx doc odt xlsx xls ods pptx ppt odp idml epub", ""),
+    "a gettext PO catalogue": ("po pot", r'(?:#.*+\s++)*+msg(?:id|ctxt) "'),
+    "a DOCX or another office document": ("docx docm doc odt xlsx xls ods pptx ppt odp idml epub", ""),
     "a PDF": ("pdf", "%PDF-"),
     "an RTF document": ("rtf", r"\{\\rtf"),
     "an HTML page": ("html htm xhtml", r"(?i:<!doctype html|<html[\s>])"),
     "a TMX memory": ("tmx", r"(?s:<\?xml.*)?<tmx\b"),
     "an XML or SGML file": ("xml sgm sgml resx svg dita tbx", r"<\?xml\s|<!DOCTYPE|<(?:src|ref|tst)set\b|<resources\b"),
-    "a JSON file": ("json jsonl ndjson", r'\[?\s*\{\s*"[^"\n]*"\s*:'),
-    "a file of keys and values": ("yml yaml toml properties strings", ""),
+    "a JSON file": ("json jsonl ndjson", r'\[?\s*\{\s*"[^"\n]*"\s*:|\[\s*"[^"\n]*"\s*,'),
+    "a file of keys and values": ("yml yaml toml properties strings ini", ""),
     "a table": ("csv tsv", ""),
-    "a Markdown or LaTeX document": ("md markdown tex", r"\\documentclass"),
+    "a Markdown or LaTeX document": ("md markdown rst tex", r"\\documentclass"),
 }
 _XLIFF = re.compile(r"(?:\s*<[?!][^<]*>)*\s*<(?:\w+:)?xliff\b")
 

@@ -5,13 +5,14 @@ import re
 from collections.abc import Sequence
 
 import langcodes
-from langcodes.data_dicts import MACROLANGUAGES
 
-from tfmp.data.readers.languages import language_tag
+from tfmp.data.readers.languages import language_tag, tag_named
 from tfmp.errors import InputError
 
 Languages = tuple[str | None, str | None]  # the source's and the target's
 NLLB_CODE, MBART_CODE, M2M_CODE = "[a-z]{3}_[A-Z][a-z]{3}", "[a-z]{2,3}_[A-Z]{2}", "__[a-z]{2,3}__"
+# The standard form of each macrolanguage that a model has and Unicode's data does not name.
+_STANDARD_FORMS = {"no": "nb", "ps": "pbt", "qu": "quy", "ff": "fuv"}
 _NEAREST, _UNRELATED = 3, 30  # the second is a distance in Unicode's language matching
 
 
@@ -37,32 +38,43 @@ def language_token(name: str, tokens: Sequence[str]) -> str:
     spelt = {code_in(token).casefold(): token for token in tokens}
     if token := spelt.get(code_in(name.strip()).replace("-", "_").casefold()):
         return token
-    wanted = _parsed(name)
-    known = {token: language for token in tokens if (language := _parsed(token))} if wanted else {}
-    if wanted:
-        distances = {token: langcodes.tag_distance(wanted, language) for token, language in known.items()}
-        for matches in (
-            [token for token, language in known.items() if language.language == wanted.language],
-            [token for token in known if distances[token] <= 1],  # as Norwegian is from Bokmål
-            [
-                token
-                for token, language in known.items()
-                if MACROLANGUAGES.get(language.language or "") == wanted.language
-            ],
-        ):
+    if wanted := _parsed(name):
+        known = {token: language for token in tokens if (language := _parsed(token))}
+        for same in (_iso_code, _main_language):
+            matches = [token for token in known if same(token) == same(name)]
             if len(matches) > 1 or wanted.script or wanted.territory:
                 matches = [token for token in matches if known[token].maximize().script == wanted.maximize().script]
-            if matches and (len(matches) == 1 or min(map(distances.__getitem__, matches)) == 0):
-                return min(matches, key=distances.__getitem__)
+            if matches:
+                return min(matches, key=lambda token: langcodes.tag_distance(wanted, known[token]))
     raise InputError(
         f"This model has no language {name!r:.60}. The nearest are {_nearest(name, wanted, tokens)}. "
         "To teach it a new one, fine-tune it with a code of that form in `data.special_tokens`."
     )
 
 
+def _tag(name: str) -> str:
+    code = code_in(name.strip()).replace("_", "-")
+    is_code = (
+        re.fullmatch(r"[A-Za-z]{2,3}(-(\w\w|\w{4}|\d{3}))*", code)
+        and langcodes.tag_is_valid(code)
+        and not code.istitle()
+    )
+    return code if is_code else tag_named(name) or "-".join(language_tag(code))
+
+
 def _parsed(name: str) -> langcodes.Language | None:
-    tag = "-".join(language_tag(code_in(name)))
-    return langcodes.Language.get(tag) if tag and langcodes.tag_is_valid(tag) else None
+    return langcodes.get(tag) if (tag := _tag(name)) and langcodes.tag_is_valid(tag) else None
+
+
+def _iso_code(name: str) -> str:
+    """Of three letters, and not replaced by a wider language's, as Twi's would be by Akan's."""
+    own = _tag(name).partition("-")[0].lower()
+    return langcodes.Language.make(own).to_alpha3() if len(own) == 2 else own
+
+
+def _main_language(name: str) -> str | None:
+    code = langcodes.get(_tag(name)).prefer_macrolanguage().language
+    return _STANDARD_FORMS.get(code or "", code)
 
 
 def _nearest(name: str, wanted: langcodes.Language | None, tokens: Sequence[str]) -> str:

@@ -3,41 +3,17 @@
 The file is edited as text, since no XML library writes back what it read byte for byte.
 """
 
-import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from xml.sax.saxutils import escape
+from collections.abc import Mapping, Sequence
 
-from tfmp.data.language_codes import Languages
-from tfmp.data.readers.inline_codes import is_formatting
+from tfmp.data.xliff_segment import Segment, is_protected
 from tfmp.data.xml_text import Node, XmlText, with_attributes
 from tfmp.errors import InputError
 
-_WAITING = re.compile("new|needs-translation|initial", re.IGNORECASE)
+_WAITING = re.compile("new|needs-translation|initial|NotStarted", re.IGNORECASE)
 _DONE = re.compile("final|signed-off|reviewed", re.IGNORECASE)
 _REVIEW_1 = {"state": "needs-review-translation", "state-qualifier": "mt-suggestion"}
 _REVIEW_2 = {"state": "translated", "subState": "tfmp:needs-review"}  # version 2 has no state of its own for it
-_OPENING, _CLOSING = ("bx", "bpt", "sc", "sm"), ("ex", "ept", "ec", "em")
-_NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-
-
-@dataclass(eq=False)
-class Segment:
-    """Its inline elements are codes in `text`, such as <g1> and {x2}, and come back as they were written."""
-
-    unit: str  # its id
-    line: int
-    languages: Languages
-    text: str = ""
-    _markup: dict[str, str] = field(default_factory=dict)  # by the code
-    _margins: tuple[str, str] = ("", "")
-
-    def as_xml(self, translation: str) -> str:
-        codes = "|".join(map(re.escape, self._markup)) or "(?!)"
-        parts = re.split(f"({codes})", _NOT_IN_XML.sub("\ufffd", translation))
-        inner = "".join(self._markup[part] if index % 2 else escape(part) for index, part in enumerate(parts))
-        return inner.join(self._margins)
 
 
 class XliffJob:
@@ -73,23 +49,26 @@ class XliffJob:
         if source is None:
             raise InputError(f"{self._name}:{unit.line}: this unit has no <source>. Export the file again.")
         sentences, done = _sentences(source), _sentences(target) if target else {}
-        state = target.attributes.get("state", "") if target else ""
+        state = unit.attributes.get("mq:status") or (target.attributes.get("state", "") if target else "")
         locked = {each.attributes.get("id") for each in unit.descendants() if each.tag == "seg" and _is_locked(each)}
-        waiting = {mid: each for mid, each in sentences.items() if mid not in locked and not each.is_protected}
-        if _is_closed(unit, state) or (sentences and not waiting):
+        waiting = {
+            mid: each
+            for mid, each in sentences.items()
+            if mid.replace("_x0020_", " ") not in locked
+            and not is_protected(each)
+            and (_lacks_translation(done.get(mid), each) or (_WAITING.fullmatch(state) and done[mid].text == each.text))
+        }
+        is_whole = not (sentences and done) and not (_lacks_translation(target, source) or _WAITING.fullmatch(state))
+        if _is_closed(unit, state) or is_whole or (sentences and not waiting):
             self.left += max(1, len(sentences))
-        elif target and done and not _WAITING.fullmatch(state):
-            empty = {mid: each for mid, each in waiting.items() if mid in done and done[mid].is_blank}
-            self.left += len(sentences) - len(empty)
-            for mid, each in empty.items():
+            return
+        self.left += len(sentences) - len(waiting)
+        if target and done and waiting.keys() <= done.keys() and sentences:
+            self._set(target, _REVIEW_1)
+            for mid, each in waiting.items():
                 self._fill(done[mid], {}, self._content(unit, each, {}))
-            if empty:
-                self._set(target, _REVIEW_1)
-        elif target and not target.is_blank and not _WAITING.fullmatch(state):
-            self.left += max(1, len(sentences))
-        elif not source.is_blank:
+        elif not _is_blank(source):
             kept = {each: self._xml.inner(done.get(mid, each)) for mid, each in sentences.items() if mid not in waiting}
-            self.left += len(kept)
             self._write_target(source, target, _REVIEW_1, self._content(unit, source, sentences, kept))
 
     def _read_segment(self, segment: Node, unit: Node) -> None:
@@ -97,9 +76,9 @@ class XliffJob:
         source, target, state = segment.child("source"), segment.child("target"), segment.attributes.get("state", "")
         if source is None:
             raise InputError(f"{self._name}:{segment.line}: this segment has no <source>. Export the file again.")
-        if _is_closed(segment, state) or (target and not target.is_blank and not _WAITING.fullmatch(state)):
+        if _is_closed(segment, state) or not (_lacks_translation(target, source) or _WAITING.fullmatch(state)):
             self.left += 1
-        elif not source.is_blank:
+        elif not _is_blank(source):
             self._set(segment, _REVIEW_2)
             self._write_target(source, target, {}, self._content(unit, source, {}))
 
@@ -117,48 +96,11 @@ class XliffJob:
         return [*parts, self._xml.between(done, source.inner_stop)]
 
     def _segment(self, unit: Node, source: Node) -> Segment | str:
-        if source.is_blank:
+        if _is_blank(source):
             return self._xml.inner(source)
-        stated = (source.inherited("source-language", "srcLang"), source.inherited("target-language", "trgLang"))
-        segment = Segment(unit.attributes.get("id", ""), source.line, stated)
-        taken, paired = source.text, dict[str, int]()
-        numbers = (n for n in itertools.count(1) if not re.search(rf"[gx]{n}\b", taken))
-        keeps_breaks = source.inherited("xml:space") == "preserve"
-
-        def code(form: str, markup: str, number: int | None = None) -> str:
-            segment._markup[text := form.format(number or next(numbers))] = markup
-            return text
-
-        def line_break(found: re.Match[str]) -> str:
-            """One that is followed by indentation is the file's layout, and any other is the text's."""
-            is_layout = found[0][-1] in " \t" and not keeps_breaks
-            return " " if is_layout else code("<x{}/>", found[0].replace("\r", "&#13;"))
-
-        def written(node: Node) -> Iterator[str]:
-            for each in node.children:
-                if isinstance(each, str):
-                    yield each
-                elif each.tag in ("g", "pc", "mrk") and not each.is_protected and each.children:
-                    yield code("<g{}>", self._xml.start_tag(each), number := next(numbers))
-                    yield from written(each)
-                    yield code("</g{}>", self._xml.between(each.inner_stop, each.stop), number)
-                elif each.tag in (*_OPENING, *_CLOSING):
-                    key = next((each.attributes[k] for k in ("rid", "startRef", "id") if k in each.attributes), "")
-                    number = paired.pop(key, 0) if each.tag in _CLOSING else 0
-                    if each.tag in _OPENING:
-                        number = paired[key] = next(numbers)
-                    yield code("<g{}>" if each.tag in _OPENING else "</g{}>", self._xml.whole(each), number)
-                else:
-                    is_word = each.is_protected or (
-                        each.tag in ("x", "ph") and not is_formatting(each.attributes, each.text)
-                    )
-                    yield code("{{x{}}}" if is_word else "<x{}/>", self._xml.whole(each))
-
-        text = "".join(written(source))
-        margins = text[: len(text) - len(text.lstrip())], text[len(text.rstrip()) :]
-        segment.text, segment._margins = re.sub(r"[ \t]*[\r\n]\s*", line_break, text.strip()), margins
-        self.segments.append(segment)
-        return segment
+        languages = (source.inherited("source-language", "srcLang"), source.inherited("target-language", "trgLang"))
+        self.segments.append(Segment.of(source, self._xml, unit.attributes.get("id", ""), languages))
+        return self.segments[-1]
 
     def _write_target(
         self, source: Node, target: Node | None, marks: Mapping[str, str], content: list[str | Segment]
@@ -192,3 +134,14 @@ def _is_locked(node: Node) -> bool:
 def _is_closed(unit: Node, state: str) -> bool:
     is_approved = unit.attributes.get("approved") == "yes" or bool(_DONE.fullmatch(state))
     return is_approved or unit.inherited("translate") == "no" or _is_locked(unit)
+
+
+def _is_blank(node: Node) -> bool:
+    return not node.text.strip() and all(each.tag == "mrk" for each in node.descendants())
+
+
+def _lacks_translation(target: Node | None, source: Node) -> bool:
+    """Tools leave a target with only the source's tags, and Symfony one with the source after two underscores."""
+    if target is None or _is_blank(target):
+        return True
+    return (bool(source.text.strip()) and not target.text.strip()) or target.text == f"__{source.text}"

@@ -39,18 +39,6 @@ class Node:
     def text(self) -> str:
         return "".join(each if isinstance(each, str) else each.text for each in self.children)
 
-    @property
-    def is_blank(self) -> bool:
-        return all(
-            not each.strip() if isinstance(each, str) else each.tag == "mrk" and each.is_blank for each in self.children
-        )
-
-    @property
-    def is_protected(self) -> bool:
-        return self.attributes.get("translate") == "no" or bool(
-            re.search("protected|locked|deleted", self.attributes.get("mtype", ""))
-        )
-
     def child(self, tag: str) -> "Node | None":
         """In its own namespace."""
         name = self.name.removesuffix(self.tag) + tag

@@ -267,7 +267,7 @@ def _hypotheses(line: Line, outcomes: list[_Outcome], draws: int, is_sampling: b
         if part.source_ids:
             parts.append([_finished(part, each) for _ in range(draws) for each in next(remaining).hypotheses])
         else:  # codes alone are copied
-            parts.append([Translation(part.masked.source if part.masked else "", 0.0, 0.0)] * draws)
+            parts.append([Translation(part.masked.source if part.masked else "", 0.0, 0.0, part.problems)] * draws)
     if is_sampling:
         return [joined(draw, line.gaps) for draw in zip(*parts, strict=False)]
     return best_joined(parts, line.gaps)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tfmp.checkpoints.store import Arrays
 from tfmp.checkpoints.trained import Trained
 from tfmp.config import DecodingConfig, load_config
 from tfmp.data.glossary import Glossary, read_glossary
@@ -41,12 +42,16 @@ class LoadedModel:
         self._members = [(member.description, member.config) for member in members]
         self.config, self.tokenizers = members[0].config, members[0].tokenizers
         models = [build_model(member.config.model, self.tokenizers.vocabulary, runtime.precision) for member in members]
-        with self.engine.explaining_memory_errors("Free the GPU, or pass --device cpu."):
-            self.weights = self.engine.put([member.weights for member in members])
+        self.load([member.weights for member in members])
         self.reader = LineReader([member.config for member in members], self.tokenizers)
         self.tags, self.seconds = self.reader.tags, 0.0  # the time that translating has taken
         self.decoder = TextGenerator(self.engine, models, self.reader, SEARCH_BUDGET[runtime.device])
         self.scorer = Scorer(self.engine, models, self.config.data.max_length, _SCORING_SLOTS)
+
+    def load(self, weights: Sequence[Arrays]) -> None:
+        self.weights: list[Any] = []  # first, so that the device never holds the old and the new
+        with self.engine.explaining_memory_errors("Free the GPU, or pass --device cpu."):
+            self.weights = self.engine.put(list(weights))
 
     @property
     def takes_languages(self) -> bool:

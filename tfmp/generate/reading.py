@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import regex
 
 from tfmp.config import Config, DecodingConfig
-from tfmp.data.codes import Codes, Masked, without_codes
+from tfmp.data.codes import ICU_MESSAGE, Codes, Masked, without_codes
 from tfmp.data.glossary import UNSPACED_LETTER, Glossary, Term, marked
 from tfmp.data.readers import with_prefix
 from tfmp.data.tokenizer import Tokenizers
@@ -67,6 +67,9 @@ class LineReader:
         if not is_visible(text):
             return Line([], [])
         codes = self.codes.find(text) if settings.protect_codes else []
+        if settings.protect_codes and ICU_MESSAGE.search(text):
+            problem = Problem("code", "this is an ICU plural or select message, and is copied without translating")
+            return Line([Part(self.codes.mask(text, []), problems=(problem,))], ["", ""])
         part_of = functools.cache(functools.partial(self._part, tags, bool(codes), glossary))
         signs = self.tokenizers.source_end_token + self.tokenizers.opening_length
         limit = min(settings.max_input_length or self.trained_input, self.positions)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from tfmp.data.codes import CODE, STAND_IN, Code, Masked, find_codes, partners
 
 _WRITTEN = re.compile(f"{STAND_IN}|{CODE.pattern}", re.ASCII)
-_MAKES_CODES = re.compile(r"[<>{}%@$]|(?<=:)(?=//)|(?<=www)(?=\.)")
-_SPACED_LETTER = re.compile(r"[^\W\u3000-\u9fff]")
+_MAKES_CODES = re.compile(r"[<>{}%@$\\]|&(?=nbsp)|(?<=:)(?=//)|(?<=www)(?=\.)")
+_SPACED_LETTER, _UNSPACED = re.compile(r"[^\W\u3000-\u9fff]"), re.compile(r"[\u3000-\u9fff]")
 
 
 def unmasked(masked: Masked, output: str) -> tuple[str, list[str]]:
@@ -23,11 +23,15 @@ def unmasked(masked: Masked, output: str) -> tuple[str, list[str]]:
     offsets = places | guessed
     order = sorted(shown, key=lambda index: (offsets[index], ranks.get(index, index)))
     bounds = [0, *(offsets[index] for index in order), len(plain)]
-    if not _nests(order, codes):
+    if not _nests(order, codes, paired := partners(codes)):
         tags = (index for index in shown if codes[index].kind != "word")
         order = [index if codes[index].kind == "word" else next(tags) for index in order]
         repairs += ["its tags did not nest, and are put in the source's order"] * (not dropped)
     texts = [plain[start:stop] for start, stop in itertools.pairwise(bounds)]
+    for place, (first, second) in enumerate(itertools.pairwise(order), 1):
+        had_text = masked.source[codes[first].stop : codes[second].start].strip() and second == first + 1
+        if had_text and paired.get(first) == second and not texts[place].strip() and not dropped:
+            repairs.append(f"{codes[first].text} has nothing inside it")
     wanted = Counter(code.text for code in codes)
     # The model's text can run into an address, or make a code with its neighbour.
     for apart, harmless in ((dropped, texts), (shown, texts), (shown, [_MAKES_CODES.sub(" ", text) for text in texts])):
@@ -73,9 +77,8 @@ def _guess(masked: Masked, index: int, plain: str, places: dict[int, int]) -> in
     return min(edges, key=lambda place: abs(place - wanted))
 
 
-def _nests(order: Sequence[int], codes: Sequence[Code]) -> bool:
+def _nests(order: Sequence[int], codes: Sequence[Code], paired: dict[int, int]) -> bool:
     """Pairs may change places, but not the pair that they lie in. Tags whose partner is elsewhere keep their order."""
-    paired = partners(codes)
 
     def outline(order: Sequence[int]) -> tuple[dict[int, list[int]], list[int]] | None:
         around, opened, lone = {}, list[int](), []
@@ -114,20 +117,27 @@ def _joined(masked: Masked, order: Sequence[int], texts: Sequence[str], apart: S
 
 def _spaced(run: Sequence[Code], before: str, after: str, source: str) -> str:
     """Tags hug what they enclose. One that stands alone has the spaces that it had in the source."""
-    texts = [code.text for code in run]
     left, right = before[-1:].isspace(), after[:1].isspace()
+    had_left, had_right = source[run[0].start - 1 : run[0].start], source[run[-1].stop : run[-1].stop + 1]
+    ends_clause = bool(re.match(r"\s*[.,;:!?](?!\w)", after))
     if all(code.kind == "empty" for code in run):
-        had = source[run[0].start - 1 : run[0].start], source[run[-1].stop : run[-1].stop + 1]
-        if not all(re.match("[\u3000-\u9fff]", each) for each in had):
-            is_apart = left or right
-            left, right = is_apart and had[0].isspace(), is_apart and had[1].isspace()
-        return " " * left + "".join(texts) + " " * (right and not re.match(r"\s*[.,;:!?]", after))
+        between = (source[first.stop : second.start] for first, second in itertools.pairwise(run))
+        inner = "".join(gap * gap.isspace() + code.text for gap, code in zip(["", *between], run, strict=True))
+        if all(_UNSPACED.match(each) for each in (had_left, had_right)):
+            had_left, had_right = " " * left, " " * right
+        outer = [each * (each.isspace() and (left or right)) for each in (had_left, had_right)]
+        return outer[0] + inner + outer[1] * (not ends_clause)
     is_in_word = all(
-        _SPACED_LETTER.match(source[code.start - 1 : code.start]) and _SPACED_LETTER.match(source[code.stop :])
+        _SPACED_LETTER.match(source[code.start - 1 : code.start])
+        and _SPACED_LETTER.match(source[code.stop : code.stop + 1])
         for code in run
     )
-    parts_words = (left or right) and not re.match(r"\s*[^\w\s]", after) and not re.search(r"[(\[\"]\Z", before)
+    is_glued = not (left or had_left.isalnum()) and before.endswith(had_left)  # as in and/<b>or</b>
+    parts_words = (left or right) and not (is_glued or re.match(r"\s*[^\w\s]", after) or before.endswith(tuple('(["/')))
     is_outside = (left and run[0].kind != "closing") or (right and run[-1].kind != "opening")
+    texts = [code.text for code in run]
     if (parts_words or is_outside) and not is_in_word and before.strip() and after.strip():
-        texts.insert(next((at for at, code in enumerate(run) if code.kind == "opening"), len(run)), " ")
+        place = next((at for at, code in enumerate(run) if code.kind == "opening"), len(run))
+        own = had_right if place == len(run) else had_left
+        texts.insert(place, own if own.isspace() else " ")
     return "".join(texts)

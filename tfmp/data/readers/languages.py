@@ -13,15 +13,29 @@ _HEADING_WORDS |= {"original", "version", "language", "column", "corpus", "data"
 _HEADING_WORDS |= {"in", "or", "and", "the"}
 _LONGEST_LABEL = 5
 _CODE = re.compile("[a-z]{2,3}")
-_SUBTAG = re.compile(r"[a-z]{2}|\d{3}|latn|cyrl|arab|deva|hans|hant|jpan|hang|beng|ethi|grek|hebr|thai")
+_REGION = re.compile(r"[a-z]{2}|\d{3}")
 # Each language's names in every language. `langcodes.find` would also take "Germany" or "Polished" for one.
 _NAMES = language_names.load_trie(data_filename("trie/und/name_to_language.marisa"))
+_ENGLISH = language_names.load_trie(data_filename("trie/en/name_to_language.marisa"))
+_REGION_NAMES = language_names.load_trie(data_filename("trie/en/name_to_territory.marisa"))
+
+
+def tag_named(name: str) -> str:
+    """Of a language's whole name, such as "Traditional Chinese". Empty for any other text."""
+    name = language_names.normalize_name(name)
+    return next((str(language_names.get_trie_value(each, name)) for each in (_ENGLISH, _NAMES) if name in each), "")
+
+
+def _is_subtag(word: str) -> bool:
+    return bool(_REGION.fullmatch(word)) or (
+        len(word) == 4 and word.isalpha() and langcodes.tag_is_valid(f"und-{word}")
+    )
 
 
 @functools.lru_cache(maxsize=1024)
 def _code_of(word: str) -> str | None:
     if not _CODE.fullmatch(word):
-        word = language_names.get_trie_value(_NAMES, word) if word in _NAMES else ""
+        word = tag_named(word)
     return langcodes.Language.get(word).prefer_macrolanguage().language if langcodes.tag_is_valid(word) else None
 
 
@@ -34,7 +48,9 @@ def _is_common(word: str) -> bool:
 def language_tag(name: str) -> tuple[str, ...]:
     """The code and its subtags, as in ("de", "at"); empty if `name` cannot be a language."""
     words = [word for word in re.split(r"[-_ ()]+", name.strip().casefold()) if word and word not in _FILLERS]
-    if not words or not all(map(_SUBTAG.fullmatch, words[1:])):
+    if len(region := " ".join(words[1:])) > 3 and region in _REGION_NAMES:  # as in "German (Austria)"
+        words[1:] = [language_names.get_trie_value(_REGION_NAMES, region).lower()]
+    if not words or not all(map(_is_subtag, words[1:])):
         return ()
     if len(words) > 1 and not re.search("[-_(]", name):  # "it is" is a sentence
         return ()

@@ -17,6 +17,7 @@ from tfmp.diagnostics.benchmarks.subject import Step
 from tfmp.engines import Runtime
 from tfmp.engines.base import Engine
 from tfmp.precisions import PRECISIONS
+from tfmp.tasks.seq2seq.base_model import with_new_tokens
 from tfmp.tasks.seq2seq.inputs import prepare_training_data
 from tfmp.tasks.seq2seq.tokenizer_choice import choose_tokenizers
 from tfmp.training.kernel_choice import KernelChoice
@@ -108,7 +109,9 @@ def workload_without_downloads(config: Config, runtime: Runtime) -> tuple[Worklo
     if data.train and all(is_present(corpus, data) for corpus in data.train):
         tokenizers = choose_tokenizers(config)
         folder = prepare_training_data(config, tokenizers).cache_folder
-        return Workload.of(config, runtime, tokenizers.vocabulary, folder), "the config's corpus"
+        return Workload.of(
+            with_new_tokens(config, tokenizers), runtime, tokenizers.vocabulary, folder
+        ), "the config's corpus"
     vocabulary = expected_vocabulary(config)
     reason = "the config's corpus is not on this machine" if data.train else "the config names no corpus"
     return Workload.of(config, runtime, vocabulary, None), f"generated sentences of news length, since {reason}"

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from tfmp.data.stream import BatchShape, Cursor, RowStream
 from tfmp.diagnostics.benchmarks.measuring import engine_for
-from tfmp.diagnostics.benchmarks.memory import predicted_peak
+from tfmp.diagnostics.benchmarks.memory import predicted_peak, weight_count
 from tfmp.diagnostics.benchmarks.workload import Workload
 from tfmp.engines.facts import ValueRanges
+from tfmp.errors import OutOfMemoryError
 from tfmp.layers.weights import initial_weights
 from tfmp.processes.background import in_background
 from tfmp.processes.gpu_lock import MemoryShare
@@ -23,8 +24,13 @@ def ranges_of_workload(workload: Workload, precisions: Sequence[str], processes:
     sample = BatchShape(1, 1, min(shape.rows, max(1, _TOKENS // shape.width)), shape.width)
     plain = workload.with_precision("fp32")
     plain = replace(plain, shape=sample, runtime=replace(plain.runtime, replicas=1))
+    # Every weight is in float32 here and has a gradient, even where the run freezes it.
+    whole = 2 * 4 * weight_count(plain.config.model, plain.vocabulary)
+    if whole > (processes.largest_pool or whole):
+        raise OutOfMemoryError("The model and its gradient do not fit in fp32.")
+    memory = 2 * max(whole, predicted_peak(plain))
     share = sample.total_rows / shape.total_rows
-    measure = functools.partial(processes.run, "the layers' ranges", 2 * predicted_peak(plain), _measure, plain, share)
+    measure = functools.partial(processes.run, "the layers' ranges", memory, _measure, plain, share)
     # Each precision is a program to compile. Beside a GPU they compile side by side, and on a CPU they could not.
     groups = [[each] for each in precisions] if plain.runtime.device == "gpu" else [precisions]
     futures = [in_background(functools.partial(measure, group)) for group in groups]

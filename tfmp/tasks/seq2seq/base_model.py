@@ -12,6 +12,7 @@ from tfmp.checkpoints.trained import Trained, open_trained, require_match, run_f
 from tfmp.config import Config, Corpus, DataConfig, ModelConfig
 from tfmp.config.families import family_of, stored_model
 from tfmp.data.extension import new_languages
+from tfmp.data.language_codes import is_same_language
 from tfmp.data.token_table import load_tables
 from tfmp.data.tokenizer import Tokenizers, Vocabulary
 from tfmp.errors import InputError
@@ -41,7 +42,7 @@ def with_inherited_settings(config: Config) -> Config:
     if earlier and "renormalize_logits" not in decoding.model_fields_set:
         decoding = decoding.model_copy(update={"renormalize_logits": earlier.decoding.renormalize_logits})
     if earlier and earlier.data.token_table and earlier.data.token_table.is_file():
-        data = _with_languages(data, earlier.data, is_resuming=bool(run and run.steps()))
+        data = _with_languages(data, earlier, is_resuming=bool(run and run.steps()))
     if decoding.source_prefix:
         data = _with_prefix(data, decoding.source_prefix)
     return config.model_copy(
@@ -49,14 +50,35 @@ def with_inherited_settings(config: Config) -> Config:
     )
 
 
-def _with_languages(data: DataConfig, earlier: DataConfig, is_resuming: bool) -> DataConfig:
+def _with_languages(data: DataConfig, earlier: Config, is_resuming: bool) -> DataConfig:
     """A multilingual model's are part of its input, as a prefix is. A new one's code makes the vocabulary grow."""
-    assert earlier.token_table is not None
-    if not (languages := load_tables(earlier.token_table.read_bytes(), str(earlier.token_table))[1].languages):
+    table = earlier.data.token_table
+    if not (table and (codes := load_tables(table.read_bytes(), str(table))[1].languages)):
         return data
-    inherited: dict[str, Any] = {"source_language": earlier.source_language, "target_language": earlier.target_language}
-    inherited["extend_vocabulary"] = earlier.extend_vocabulary if is_resuming else bool(new_languages(languages, data))
+    keys = ("source_language", "target_language")
+    inherited: dict[str, Any] = {key: getattr(earlier.data, key) for key in (*keys, "extend_vocabulary")}
+    if not is_resuming:
+        # What all corpora state holds for the evaluation sets too.
+        stated = [{getattr(corpus, key) or getattr(data, key) for corpus in data.train} for key in keys]
+        agreed = [each.pop() if len(each) == 1 else None for each in stated]
+        for key, own, other, base in zip(keys, agreed, agreed[::-1], earlier.languages, strict=True):
+            inherited[key] = own or (None if base and other and is_same_language(base, other) else base)
+        inherited["extend_vocabulary"] = bool(new_languages(codes, data))
     return data.model_copy(update={key: value for key, value in inherited.items() if key not in data.model_fields_set})
+
+
+def with_new_tokens(config: Config, tokenizers: Tokenizers) -> Config:
+    """Settles `train.lora.new_tokens`: as the run has had it, or else as many as the base model lacks."""
+    if (lora := config.train.lora) is None or lora.new_tokens is not None:
+        return config
+    count = 0
+    if config.model_dir and (manifest := RunDirectory(config.model_dir).newest_manifest()):
+        count = (manifest.lora or {}).get("new_tokens", 0)
+    elif config.train.init_from and config.data.extend_vocabulary:
+        base = RunDirectory(run_folder(config.train.init_from)).read_tokenizers(tokenizers.source_end_token)
+        count = max(len(tokenizers.source) - len(base.source), len(tokenizers.target) - len(base.target))
+    train = config.train.model_copy(update={"lora": lora.model_copy(update={"new_tokens": count})})
+    return config.model_copy(update={"train": train})
 
 
 def _with_unstated(model: ModelConfig, inherited: dict[str, Any]) -> ModelConfig:

@@ -19,7 +19,7 @@ from tfmp.errors import InputError
 from tfmp.files import digest_of
 from tfmp.logs import log
 from tfmp.models.blocks import adapted_blocks
-from tfmp.tasks.seq2seq.base_model import inherited_weights
+from tfmp.tasks.seq2seq.base_model import inherited_weights, with_new_tokens
 from tfmp.tasks.seq2seq.inputs import prepare_training_data, read_eval_sets, require_training_data
 from tfmp.tasks.seq2seq.source_sample import require_language_codes, with_decoding_for
 from tfmp.tasks.seq2seq.tokenizer_choice import choose_tokenizers
@@ -33,6 +33,7 @@ class Seq2SeqPlan(Plan):
     dataset: Dataset
     cache_folder: Path
     eval_sets: list[HeldOut]  # none without --with_eval
+    base_files: dict[str, str]  # the digests of the checkpoint that a new run starts from
 
     def write_setup(self) -> None:
         self.run.write_setup(self.config, self.tokenizers)
@@ -41,6 +42,7 @@ class Seq2SeqPlan(Plan):
         return {
             "`data.max_length`": self.dataset.max_length,
             "the tokenizer's digest": self.manifest.tokenizer,
+            "the digests of `train.init_from`": self.base_files,
             "the training data's digest": self.manifest.data,
             "the evaluation set's digest": self.manifest.progress.selection.judged_by,
             "the digests of all evaluation sets": [each.digest for each in self.eval_sets],
@@ -75,14 +77,14 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Seq2SeqPlan:
     defaults = checkpoint.manifest.defaults if checkpoint else {}
     config = with_defaults(config, defaults)
     tokenizers = choose_tokenizers(config)
+    config = with_new_tokens(config, tokenizers)
     manifest = Manifest(architecture=architecture_of(config.model), tokenizer=tokenizers.digest, defaults=defaults)
-    stored, origin = None, "new"
+    stored, origin, base_files = None, "new", {}
     if checkpoint:
         require_match(checkpoint.folder, checkpoint.manifest, config.model, tokenizers)
         before = checkpoint.manifest
-        config = _with_new_tokens(config, (before.lora or {}).get("new_tokens", 0))
         _require_same_adapters(config, before, run)
-        manifest.base, manifest.imported_from = before.base, before.imported_from
+        manifest.base, manifest.imported_from = before.base, before.imported_from if before.lora else None
         stored = checkpoint.state | (
             {"weights": checkpoint.base() | checkpoint.state["weights"]} if before.base else {}
         )
@@ -90,16 +92,12 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Seq2SeqPlan:
     elif config.train.init_from:
         weights, base = inherited_weights(config, tokenizers)
         stored, origin = {"weights": weights}, f"new, with the weights of {base.description}"
-        sides = zip(
-            (tokenizers.source, tokenizers.target), (base.tokenizers.source, base.tokenizers.target), strict=True
-        )
-        config = _with_new_tokens(config, max(len(now) - len(then) for now, then in sides))
+        base_files = base.manifest.files
         manifest.imported_from = base.manifest.imported_from if config.train.lora and not base.manifest.lora else None
     elif config.train.lora:
         log.warning(
             "`train.lora` adapts the model of `train.init_from`. That is not set, so random weights are frozen."
         )
-        config = _with_new_tokens(config, 0)
     manifest.lora = _adapter_settings(config)
 
     if config.decoding.source_prefix and all(corpus.source_prefix is None for corpus in config.data.train):
@@ -126,15 +124,8 @@ def plan_run(config: Config, run: RunDirectory, with_eval: bool) -> Seq2SeqPlan:
     manifest.progress.selection.is_outdated = not eval_sets
     manifest.data, manifest.corpora, manifest.seed = dataset.digest, corpora, config.seed
     return Seq2SeqPlan(
-        config, run, manifest, stored, origin, with_eval, tokenizers, dataset, data.cache_folder, eval_sets
+        config, run, manifest, stored, origin, with_eval, tokenizers, dataset, data.cache_folder, eval_sets, base_files
     )
-
-
-def _with_new_tokens(config: Config, count: int) -> Config:
-    if (lora := config.train.lora) is None or lora.new_tokens is not None:
-        return config
-    train = config.train.model_copy(update={"lora": lora.model_copy(update={"new_tokens": count})})
-    return config.model_copy(update={"train": train})
 
 
 def _adapter_settings(config: Config) -> dict[str, Any] | None:
