@@ -67,8 +67,11 @@ def _output_bytes(workload: Workload) -> int:
     a_logit = item * (3 if item == _FLOAT32 else 2)  # XLA keeps what the loss works out, where in 16 bits it redoes it
     a_logit += (_FLOAT32 + item) * (passes - 1)  # R-Drop's probabilities and their gradient
     held = min(tokens, tokens_a_chunk(size, item * passes) or tokens)
-    is_trained = train.lora.new_tokens if train.lora else True
-    table = _FLOAT32 * size * workload.config.model.hidden_size if held < tokens and is_trained else 0
+    table = size * workload.config.model.hidden_size
+    if train.lora:  # new tokens' rows are added to a copy of it
+        table *= (item + _FLOAT32) * bool(train.lora.new_tokens)
+    else:
+        table *= _FLOAT32 * (held < tokens)
     return passes * held * size * a_logit + table
 
 
