@@ -8,6 +8,7 @@ import pytest
 import tfmp
 from tests.support import FIXTURES, ROOT, events
 from tfmp.checkpoints.run_directory import RunDirectory
+from tfmp.checkpoints.trained import open_trained
 
 pytestmark = pytest.mark.engine
 STORED = FIXTURES / "format_1"
@@ -57,3 +58,12 @@ def test_format_2_resumes_a_keras_model_at_its_place_and_keeps_its_best(cli, tmp
     losses = [event["loss"] for event in events(run, "train")[-5:]]
     assert losses == pytest.approx([0.1365, 0.1434, 0.0347, 0.1494, 0.0675], abs=1e-4)
     assert "not exactly" not in log and "model.keras (step 5, the best" in log
+
+
+@pytest.mark.slow("tensorflow")
+def test_format_2_merges_an_adapter_into_its_base_and_resumes_it(cli, tmp_path):
+    run = shutil.copytree(FIXTURES / "format_2" / "lora", tmp_path / "run")
+    ours, base = open_trained(run).weights, open_trained(STORED / "run").weights
+    assert sum(abs(ours[name] - base[name]).sum() for name in base) == pytest.approx(43.8604, abs=1e-3)
+    cli.ok("train", "--config", run / "config.yml", "--set", "train.max_steps=23")
+    assert [event["loss"] for event in events(run, "train")] == pytest.approx([1.8062, 1.8624, 1.8821], abs=1e-3)

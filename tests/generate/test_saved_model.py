@@ -105,3 +105,17 @@ print(json.dumps([found, model.signatures["with_details"](text=tf.constant(asked
     expected = tfmp.Translator(trained_run, device="cpu").translate(lines)
     assert found == [expected, [], [""], expected[:1]]
     assert parts[11:14] == [1, 0, 0] and min(parts[14:17]) > 2
+
+
+@pytest.mark.slow("tensorflow")
+def test_a_model_that_is_told_its_languages_is_served_in_the_run_s(tmp_path):
+    run, lines = imported("m2m_100", tmp_path / "run"), ["two red dog.", "", "Three cat.  Red dog."]
+    served = ServedTranslator(open_trained(run))
+    found = [text.decode() for text in served.translate(lines)["translation"].numpy()]
+    assert found == tfmp.Translator(run, device="cpu").translate(lines) and found[0] == "zwei rot Hund."
+
+
+def test_a_tokenizer_that_tensorflow_cannot_run_is_refused(cli, tmp_path):
+    run = imported("nllb", tmp_path / "run")
+    message = cli.refused("export", "--model_dir", run, "--format", "saved_model", "--output_dir", tmp_path / "out")
+    assert "tokenizer.json" in message and not (tmp_path / "out").exists()

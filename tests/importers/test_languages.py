@@ -1,6 +1,7 @@
 """Multilingual models' languages and tokenizers, and their adapters' export. None of it needs a framework."""
 
 import json
+import re
 import tracemalloc
 
 import numpy as np
@@ -9,7 +10,7 @@ import tokenizers
 from safetensors.numpy import load_file
 
 from tests.pretrained import FOLDER, adapter_from_peft, answers, change_json, change_weights, copied, imported
-from tests.support import Cli
+from tests.support import ROOT, Cli
 from tfmp.api.configs import read_config
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.store import write_checkpoint
@@ -161,3 +162,12 @@ def test_an_adapter_is_exported_under_peft_s_names(tmp_path):
     assert ours.keys() == theirs.keys() and all(np.array_equal(ours[name], theirs[name]) for name in ours)
     settings = json.loads((out / "adapter_config.json").read_text())
     assert (settings["r"], settings["lora_alpha"], settings["base_model_name_or_path"]) == (4, 12, str(FOLDER / "nllb"))
+
+
+def test_the_manual_s_example_serves_an_export(tmp_path, monkeypatch, capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "pretrained.md").read_text("utf-8"), re.DOTALL)
+    export = ("export", "--model_dir", imported("nllb", tmp_path / "run"), "--output_dir", tmp_path / "ct2", "--format")
+    cli.ok(*export, "ctranslate2")
+    monkeypatch.chdir(tmp_path)
+    exec(example.replace("Two dogs play.", "two red dog."), {})
+    assert capsys.readouterr().out == "zwei rot Hund.\n"
