@@ -163,7 +163,9 @@ def main() -> None:
     runtime, _ = choose_runtime(config, True, gpu_query)
     workload, _ = workload_without_downloads(config, runtime)
     workload = replace(workload, kernels=choose_kernels(config, runtime, gpu_query))
-    print(f"{runtime.backend}, {runtime.precision}, {workload.shape}; kernels {workload.kernels}", flush=True)
+    print(
+        f"{runtime.backend}, {runtime.precision}, {workload.shape.describe()}; kernels {workload.kernels}", flush=True
+    )
     if options.what == "overhead":
         overhead(workload, options.steps)
     else:

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import language_model_fixtures
 import sentencepiece
 import tokenizers
 import torch
@@ -33,7 +34,8 @@ WORDS = dict(
 OPUS_MT = {"activation_function": "swish", "scale_embedding": True, "max_position_embeddings": 512}
 OPUS_MT_VOCABULARY = 58_101
 TINY_T5 = {"d_model": 32, "d_ff": 32, "num_layers": 2, "relative_attention_max_distance": 40, "dropout_rate": 0.0}
-NAMES = ("marian", "t5", "flan_t5", "bart", "mbart", "m2m_100", "nllb")
+NAMES = ("marian", "t5", "flan_t5", "bart", "mbart", "m2m_100", "nllb", *language_model_fixtures.NAMES)
+PEER = runpy.run_path(str(ROOT / "tests" / "acceptance" / "ask_transformers.py"))
 # English and German. These models also learn to copy, when they are told to write English.
 LANGUAGES = {"mbart": ("en_XX", "de_DE"), "m2m_100": ("en", "de"), "nllb": ("eng_Latn", "deu_Latn")}
 
@@ -164,9 +166,7 @@ def train_briefly(model: Any, folder: Path, pairs: Pairs, languages: Sequence[st
             copies = first % 128 == 0
             tokenizer.src_lang, tokenizer.tgt_lang = languages[0], languages[not copies]
             targets = sources if copies else targets
-        batch = tokenizer(sources, text_target=targets, padding=True, return_tensors="pt")
-        batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
-        model(**batch).loss.backward()
+        model(**PEER["batch_of"](model, tokenizer, list(zip(sources, targets, strict=True)))).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -179,6 +179,10 @@ def make_fixture(name: str) -> None:
     if name == "marian":
         bare = [(source.removeprefix(prefix), target) for source, target in pairs]
         model = marian(folder, bare, 32, 2, 4, 32, 0, **small_rules(folder))
+    elif name in language_model_fixtures.NAMES:
+        lines = [text for pair in pairs[:500] for text in (*pair, PEER["PROMPT"], "user assistant")]
+        model = language_model_fixtures.language_model(name, folder, lines)
+        model.config.save_pretrained(folder)
     else:
         model = t5(folder, pairs, is_flan=name == "flan_t5") if "t5" in name else fairseq(name, folder, pairs)
     (FIXTURES / "rules.tsv").unlink(missing_ok=True)
@@ -187,12 +191,11 @@ def make_fixture(name: str) -> None:
     asked = some_pairs([1, 2, 3, 4, 4, 9, 290 if name in NAMES[:3] else 90], 1, prefix)
     asked.append((f"{prefix}two  red\u00a0dog \u03a9{' ' * (name != 'nllb')}", "zwei \u03a9 Hund"))
     asked.append((f"{prefix}one {'<extra_id_1>' if name in NAMES[:3] else 'xy'} cat", "eins Katze"))
-    peer = runpy.run_path(str(ROOT / "tests" / "acceptance" / "ask_transformers.py"))
-    answers = peer["answers"](folder, asked, 12, languages)
+    answers = PEER["answers"](folder, asked, 12, languages)
     (FIXTURES / f"{name}.jsonl").write_text("".join(json.dumps(answer) + "\n" for answer in answers))
     if name == "nllb":
         pairs = [(source, target.replace(" ", " und ")) for source, target in some_pairs([2, 3, 4] * 10, 2, "")]
-        trained = peer["lora_steps"](folder, pairs, FIXTURES / "nllb_lora", languages)
+        trained = PEER["lora_steps"](folder, pairs, FIXTURES / "nllb_lora", languages)
         (FIXTURES / "nllb_lora" / "steps.json").write_text(json.dumps(trained))
 
 

@@ -74,5 +74,6 @@ def losses_from(engine, base, adapter, theirs, width=64):
     shape, tokenizers = BatchShape(1, 1, 3, width), base.tokenizers.between(base.config.languages)
     task = Seq2SeqTask(config, engine.runtime, tokenizers.vocabulary, None, shape, KernelChoice())
     step = TrainingStep(engine, task, {"weights": base.weights | adapter})
+    is_joined = config.model.is_decoder_only
     batches = (zip(*encode_pairs(tokenizers, pairs), strict=True) for pairs in theirs["batches"])
-    return [run_step(step, rows_from_pairs(*batch, (3, width))).loss for batch in batches]
+    return [run_step(step, rows_from_pairs(*batch, (3, width), joined=is_joined)).loss for batch in batches]

@@ -2,8 +2,9 @@
 """Holds imported, fine-tuned and exported models against `transformers`.
 
 Usage: check_huggingface.py PEER_PYTHON [MODEL ...], where that Python has tfmp[pickle], `transformers` and PEFT.
-A model is a name on the hub or a folder. The default is the tests' tiny models of BART's kin, bart-large-cnn, t5-small,
-flan-t5-small and opus-mt-en-de. Where the last cannot be downloaded, one with its configuration takes its place.
+A model is a name on the hub or a folder. The default is the tests' tiny models of BART's and Llama's kin, SmolLM2,
+bart-large-cnn, t5-small, flan-t5-small and opus-mt-en-de. Where the last cannot be downloaded, one with its
+configuration takes its place.
 """
 
 import json
@@ -22,6 +23,8 @@ ROOT = Path(__file__).parents[2]
 OPUS_MT = "Helsinki-NLP/opus-mt-en-de"
 FIXTURES = ROOT / "tests" / "fixtures" / "huggingface"
 LANGUAGES = {"mbart": ("en_XX", "de_DE"), "m2m_100": ("en", "de"), "nllb": ("eng_Latn", "deu_Latn")}  # by the name
+LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3", "gemma3")
+PROMPT = "Into German: {source}\nGerman:"  # as in ask_transformers.py
 TOLERANCE, GREEDY_TOKENS, LONGEST = 0.01, 40, 300
 MOST_TRAINED = 10**8  # weights; a larger model is too slow on a CPU
 PAIRS = [
@@ -38,10 +41,11 @@ NEW_PAIRS = [
     ("good <2el> day", "\u03ba\u03b1\u03bb\u03ae \u03bc\u03ad\u03c1\u03b1"),
     ("\u0436\u0443\u043a", "ein Käfer"),
 ]
-TO_PICKLE = """import sys, torch, transformers
-weights = transformers.AutoModelForSeq2SeqLM.from_pretrained(sys.argv[1]).state_dict()
+TO_PICKLE = f"""import runpy, sys, torch
+load = runpy.run_path({str(Path(__file__).with_name("ask_transformers.py"))!r})["load"]
+weights = load(sys.argv[1], ())[0].state_dict()
 torch.save(weights, sys.argv[1] + "/pytorch_model.bin")
-original = transformers.AutoModelForSeq2SeqLM.from_pretrained(sys.argv[2]).state_dict()
+original = load(sys.argv[2], ())[0].state_dict()
 assert weights.keys() == original.keys() and all(torch.equal(weights[name], original[name]) for name in weights)
 """
 
@@ -91,11 +95,8 @@ def compare(title, folder, backend, pairs, theirs):
     line = f"{title}, {backend}: off by at most {errors[0]:.5f} nats packed and {errors[1]:.5f} alone"
     line += f", up to {longest} tokens"
     # By their ids, since `transformers` leaves unknown and special tokens out of its text.
-    wanted = (
-        open_trained(folder).tokenizers.target.decode_all([answer["greedy_ids"] for answer in theirs])
-        if greedy
-        else None
-    )
+    target = open_trained(folder).tokenizers.target
+    wanted = greedy and [each["greedy"] if target.chat else target.decode(each["greedy_ids"]) for each in theirs]
     print(
         line + (f"; {sum(map(str.__eq__, greedy, wanted))} of {len(pairs)} greedy outputs the same" if greedy else ""),
         flush=True,
@@ -129,12 +130,12 @@ def lora_losses(parent, backend, folder, theirs):
     from tfmp.engines import Runtime, open_engine
 
     base, engine = open_trained(parent), open_engine(Runtime(backend, xla=backend == "jax"))
-    return losses_from(engine, base, adapter_from_peft(base, folder), theirs)
+    return losses_from(engine, base, adapter_from_peft(base, folder), theirs, 160)
 
 
 def fine_tune(work, preset, data):
     (work / "new.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in PAIRS + NEW_PAIRS), encoding="utf-8")
-    data |= {"train": {"path": "new.tsv"}, "max_length": 64}
+    data |= {"train": {"path": "new.tsv"}, "max_length": 128}
     train = {"init_from": "parent", "max_steps": 3, "batch_tokens": 128, "effective_batch_tokens": 128}
     (work / "mine.yml").write_text(
         json.dumps({"data": data, "train": train, "optimizer": {"warmup_steps": 0}, "xla": False})
@@ -163,7 +164,8 @@ def check(peer, model, work):
     prefix, parent = "translate English to German: " if "t5" in Path(model).name else "", work / "parent"
     told = {"languages": languages_of(model)}
     languages = ("--source_language", "en", "--target_language", "de") if told["languages"] else ()
-    run_tfmp("import_hf", "--model", model, "--output_dir", parent, "--source_prefix", prefix, *languages)
+    prompt = ("--prompt", PROMPT) if Path(model).name.startswith((*LANGUAGE_MODELS, "SmolLM")) else ()
+    run_tfmp("import_hf", "--model", model, "--output_dir", parent, "--source_prefix", prefix, *languages, *prompt)
     pairs = with_long_pairs(parent, prefix)
     theirs = ask(peer, model, pairs, prefix, GREEDY_TOKENS, **told)
     for backend in ("tensorflow", "jax"):
@@ -215,9 +217,10 @@ def opus_mt_or_its_like(peer, work):
 
 
 if __name__ == "__main__":
-    tiny = [str(FIXTURES / name) for name in ("bart", *LANGUAGES)]
+    tiny = [str(FIXTURES / name) for name in ("bart", *LANGUAGES, *LANGUAGE_MODELS)]
     for name in sys.argv[2:] or [
         *tiny,
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
         "facebook/bart-large-cnn",
         "google-t5/t5-small",
         "google/flan-t5-small",

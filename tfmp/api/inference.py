@@ -72,7 +72,7 @@ class PairFiles:
         corpora = []
         for keys in files or [{"path": self.source and str(self.source)}]:
             (corpus,) = load_config([{"data": shared | {"eval": keys}}], overrides).data.eval_sets
-            if any(self.languages) and run.read_tokenizers(data.source_end_token).languages:
+            if any(self.languages) and run.read_tokenizers(data.source_end_token).prompted(data.prompt).told_sides:
                 stored = self.languages[:: -1 if corpus.reverse else 1]  # they also pick the sides of a memory
                 asked = dict(zip(("source_language", "target_language"), stored, strict=True))
                 corpus = corpus.model_copy(update={key: getattr(corpus, key) or name for key, name in asked.items()})
@@ -83,7 +83,7 @@ class PairFiles:
 
     def languages_of(self, corpus: Corpus, data: DataConfig, loaded: LoadedModel) -> Languages:
         """Those that were asked for, by a flag or by the corpus's own keys."""
-        is_own = loaded.tokenizers.languages and (corpus.reverse or corpus.source_language or corpus.target_language)
+        is_own = loaded.tokenizers.told_sides and (corpus.reverse or corpus.source_language or corpus.target_language)
         source, target = corpus.direction(data) if is_own else (None, None)
         return self.languages[0] or source, self.languages[1] or target
 

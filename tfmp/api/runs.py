@@ -32,6 +32,11 @@ def export(
     backend = "tensorflow" if output_format == "saved_model" else backend
     with using_plugins(backend):
         trained = open_trained(model_dir, checkpoint, raw_weights, without_base=output_format == "peft")
+    if trained.config.model.is_decoder_only and output_format not in ("huggingface", "peft"):
+        raise InputError(
+            f"A language model has no --format {output_format}. Use --format huggingface, which servers for language "
+            "models and CTranslate2's converter read."
+        )
     if output_format in ("keras", "saved_model"):
         open_engine(Runtime(choose_backend(backend)))
     if quantization == "float16":

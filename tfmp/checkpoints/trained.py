@@ -40,7 +40,7 @@ def open_trained(
     run = RunDirectory.existing(run_folder(model_dir))
     checkpoint, reason = run.select(choice if run.path == model_dir else str(model_dir.absolute()))
     config = run.read_config()
-    tokenizers = run.read_tokenizers(config.data.source_end_token)
+    tokenizers = run.read_tokenizers(config.data.source_end_token).prompted(config.data.prompt)
     require_match(checkpoint.folder, checkpoint.manifest, config.model, tokenizers)
     kind = "" if "ema" not in checkpoint.state else ", raw weights" if raw_weights else ", moving average"
     weights = (checkpoint.trained_weights if without_base else checkpoint.inference_weights)(raw_weights)
@@ -56,6 +56,12 @@ def open_ensemble(model_dirs: Sequence[Path], choice: str | None, raw_weights: b
                 f"The models of an ensemble must share one tokenizer, and {member.description} has another than "
                 f"{first.description}. Train the others with the first's, as `data.sentencepiece_model`, or fine-tune "
                 "them from one base model."
+            )
+        mine, theirs = ((each.config.model.is_decoder_only, each.tokenizers.prompt) for each in (member, first))
+        if mine != theirs:
+            raise InputError(
+                f"{member.description} reads its source in another way than {first.description}. The models of an "
+                "ensemble must share one `data.prompt`, and all have an encoder or none."
             )
     return members
 

@@ -1,4 +1,4 @@
-"""Turn an NLLB, M2M-100, mBART-50, BART, Marian (OPUS-MT) or T5 model from Hugging Face into a run directory."""
+"""Turn a translation model or a language model from Hugging Face into a run directory."""
 
 import argparse
 import shlex
@@ -18,6 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="text that the run will put before every source, such as 'translate English to German: '",
     )
+    parser.add_argument(
+        "--prompt",
+        metavar="TEXT",
+        help="for a language model, such as 'Translate into {target_language}:\\n{source}'; \\n is a line break",
+    )
     for side in ("source", "target"):
         parser.add_argument(f"--{side}_language", metavar="CODE", help=f"the run's default {side} language")
     parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit on the hub; default: main")
@@ -27,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
     from tfmp.api.import_hf import import_hf
 
     languages = options.source_language, options.target_language
-    import_hf(options.model, options.output_dir, options.source_prefix, options.revision, languages)
+    import_hf(options.model, options.output_dir, options.source_prefix, options.revision, languages, options.prompt)
     folder = shlex.quote(str(options.output_dir))
     print(f"Wrote {options.output_dir}. To translate with it, and to fine-tune it on the corpus that mine.yml names:")
     print(f"  tfmp translate --model_dir {folder}")

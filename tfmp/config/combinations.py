@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import string
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -48,6 +49,16 @@ def model_conflicts(config: Config) -> Iterator[Problem]:
             ("data", "max_length"),
             f"`data.max_length` ({config.data.max_length}) is more than the model's {limit} positions. Lower it.",
         )
+    if (
+        config.model.is_decoder_only
+        and config.data.truncate
+        and sum(config.data.length_limits) > config.data.max_length
+    ):
+        yield (
+            ("data", "truncate"),
+            "A language model's row holds both sides, so `data.truncate` needs `data.max_source_length` and "
+            f"`data.max_target_length`. Make them add up to at most `data.max_length` ({config.data.max_length}).",
+        )
     has_dropout = any(getattr(config.model, key) for key in config.model.dropout_keys())
     if config.train.rdrop_weight and not has_dropout:
         yield (
@@ -75,6 +86,8 @@ def _data_conflicts(data: DataConfig) -> Iterator[Problem]:
                 ("data", key),
                 f"`data.{key}` must lie between 2 and `data.max_length` ({data.max_length}). Change either.",
             )
+    if data.prompt is not None and (problem := prompt_problem(data.prompt)):
+        yield ("data", "prompt"), f"`data.prompt` {problem}"
     if data.max_length < 2:
         yield ("data", "max_length"), "`data.max_length` counts the end token too. Make it at least 2."
     for index, token in enumerate(data.special_tokens):
@@ -110,6 +123,19 @@ def _data_conflicts(data: DataConfig) -> Iterator[Problem]:
             ("data", "sentencepiece_model"),
             "`data.sentencepiece_model` serves both sides. Remove it, or remove the models for each side.",
         )
+
+
+def prompt_problem(prompt: str) -> str | None:
+    remedy = "Use {source}, {source_language} and {target_language}, and write any other brace twice."
+    try:
+        fields = [field + (spec or "") for _, field, spec, _ in string.Formatter().parse(prompt) if field is not None]
+    except ValueError:
+        return f"has a brace on its own. {remedy}"
+    if others := [field for field in fields if field not in ("source", "source_language", "target_language")]:
+        return f"has {{{others[0]}}}. {remedy} The translation follows the prompt."
+    if re.search("[\0\ud800-\udfff]", prompt):
+        return "has a character that is no text. Remove it."
+    return None if fields.count("source") == 1 else "needs {source} exactly once, as in 'Translate: {source}'."
 
 
 def _eval_conflicts(data: DataConfig) -> Iterator[Problem]:

@@ -22,7 +22,11 @@ from tfmp.foreign_code import pickled, quoting, run_file
 from tfmp.logs import log
 
 # By name, as `tfmp.models` lies above this package. None of these modules loads a framework.
-BUILT_IN = {"transformer": "tfmp.models.transformer.config:Transformer", "lstm": "tfmp.models.lstm.config:LSTM"}
+BUILT_IN = {
+    "transformer": "tfmp.models.transformer.config:Transformer",
+    "lstm": "tfmp.models.lstm.config:LSTM",
+    "causal_lm": "tfmp.models.causal_lm.config:CausalLM",
+}
 ENTRY_POINTS = "tfmp.plugins"
 
 

@@ -19,6 +19,11 @@ class FeedForwardConfig(NamedTuple):
     is_gated: bool = False
     dropout: float = 0.0
 
+    def block_size(self, hidden: int) -> "BlockSize":
+        matrices, saved = 2 + self.is_gated, self.size * (3 if self.is_gated else 1 + (self.activation != "relu"))
+        weights, a_rank = matrices * hidden * self.size, matrices * (hidden + self.size)
+        return BlockSize(weights, 2 * hidden + saved, False, (), ("ffn", "feed_forward"), a_rank)
+
 
 class BlockSize(NamedTuple):
     """What is needed of a block before it is compiled."""
@@ -36,12 +41,12 @@ def _allow_switch(value: Any) -> Any:
 
 
 class ModelConfig(Section):
-    """An encoder-decoder of residual blocks. A family adds its own keys, and says which blocks make a layer."""
+    """A model of residual blocks. A family adds its own keys, and says which blocks make a layer."""
 
     unfused: ClassVar[Mapping[str, str]] = {}  # why each of the family's own operations has no fused kernel
     retired_keys: ClassVar[tuple[str, ...]] = ()  # which checkpoints and exports may hold, though they have no effect
 
-    type: str = key(DEFAULT_FAMILY, "`transformer`, `lstm`, or the name that a [plugin](plugins.md) registers.")
+    type: str = key(DEFAULT_FAMILY, "`transformer`, `lstm`, `causal_lm`, or what a [plugin](plugins.md) registers.")
     encoder_layers: Few = key(6, "Layers in the encoder.")
     decoder_layers: Few = key(6, "Layers in the decoder.")
     hidden_size: Length = key(512, "The width of embeddings and layers.")
@@ -70,6 +75,11 @@ class ModelConfig(Section):
     output_bias: bool = key(False, "Add a bias to the logits.")
     dropout: Share = key(0.1, "The dropout rate on embeddings and on each block's output.")
     attention_dropout: Share = key(0.1, "The dropout rate on attention weights.")
+
+    @property
+    def is_decoder_only(self) -> bool:
+        """It reads a source and its translation as one sequence."""
+        return not self.encoder_layers
 
     @property
     def head_width(self) -> int:
@@ -132,6 +142,11 @@ class ModelConfig(Section):
         return None
 
     @property
+    def has_offset_norms(self) -> bool:
+        """Whether a norm multiplies by one plus its weight."""
+        return False
+
+    @property
     def is_pre_norm(self) -> bool:
         return True
 
@@ -160,6 +175,12 @@ class ModelConfig(Section):
             yield (
                 ("model", "kv_heads"),
                 f"`model.kv_heads` ({self.kv_heads}) must divide `model.heads` ({self.heads}). Change either.",
+            )
+        if self.rotary_theta and self.head_width % 2:
+            yield (
+                ("model", "positions" if "positions" in self.model_fields_set else "head_size"),
+                f"Rotary positions turn a head's values in pairs, and a head has {self.head_width}. "
+                "Set `model.head_size` to an even number.",
             )
         if self.hidden_size % 2 or self.hidden_size < 4:
             yield ("model", "hidden_size"), "`model.hidden_size` is split in halves. Make it even and at least 4."

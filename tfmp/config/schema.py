@@ -34,6 +34,10 @@ def _allow_position(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.removeprefix("-").isdecimal() else value
 
 
+def with_line_breaks(value: Any) -> Any:
+    return value.replace("\\n", "\n") if isinstance(value, str) else value
+
+
 def _allow_capitals(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
@@ -172,9 +176,16 @@ class DataConfig(Section):
     glossary: Path | None = _key(
         None, "A table of terms and their translations. The model learns to follow those that `--glossary` marks."
     )
+    prompt: Annotated[str | None, BeforeValidator(with_line_breaks)] = _key(
+        None,
+        "What a [language model](language-models.md) reads, with `{source}` and, if you like, `{source_language}` and "
+        "`{target_language}`. `\\n` is a line break. If unset, it is the base model's.",
+    )
     source_end_token: bool = _key(True, "Whether the source ends with the end token.")
     max_length: Length = _key(
-        128, "The most tokens in a source or a target, with its end token. Pairs are packed into rows this long."
+        128,
+        "The most tokens in a source or a target, with its end token; for a language model, in the prompt and the "
+        "target together. Pairs are packed into rows this long.",
     )
     max_source_length: Length | None = _key(None, "A lower limit for the source. If unset, it is `max_length`.")
     max_target_length: Length | None = _key(None, "A lower limit for the target. If unset, it is `max_length`.")
@@ -254,8 +265,8 @@ class LoraConfig(Section):
 class TrainConfig(Section):
     batch_tokens: Tokens | Literal["auto"] = _key(
         4096,
-        "How many source tokens, and as many target tokens, one GPU works on at a time, padding included. "
-        "`auto` finds the fastest size that fits.",
+        "How many source tokens, and as many target tokens, one GPU works on at a time, padding included. For a "
+        "language model it counts both together. `auto` finds the fastest size that fits.",
     )
     effective_batch_tokens: Tokens | None = _key(
         None,

@@ -110,7 +110,8 @@ class _Converter:
         if self.values > MAX_VALUES:
             raise InputError(f"{self.name} expands to over {MAX_VALUES:,} values. Use fewer YAML aliases.")
         if isinstance(node, ScalarNode):
-            self._refuse_lookalikes(node)
+            if (path[-1:], node.style) != (("prompt",), '"'):  # which has line breaks on purpose
+                self._refuse_lookalikes(node)
             return None if str(node.tag).endswith(":null") else node.value
         if isinstance(node, MappingNode):
             return self._convert_mapping(node, path, depth)

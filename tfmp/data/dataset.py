@@ -3,12 +3,14 @@
 import hashlib
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from tfmp.config import DataConfig
 from tfmp.data.filters import KEPT, REASONS, drop_reasons
+from tfmp.data.packing import Packing, pack
 from tfmp.data.token_cache import open_tokenized, tokenize_corpora
 from tfmp.data.tokenized import TokenizedCorpus
 from tfmp.data.tokenizer import Tokenizers
@@ -17,6 +19,7 @@ from tfmp.files import digest_of
 
 MANY_PASSES = 64  # an epoch, over one corpus
 _PAIRS_A_SHUFFLE = 65_536
+_SPARE_CAPACITY, _CAPACITY_MULTIPLE = 1.1, 16
 
 
 def seeded(*entropy: int) -> np.random.RandomState:
@@ -27,12 +30,15 @@ def seeded(*entropy: int) -> np.random.RandomState:
 class Dataset:
     """Tokenised corpora less their blank, over-long and filtered pairs."""
 
-    def __init__(self, corpus: TokenizedCorpus, data: DataConfig, eval_texts: Sequence[str] = ()) -> None:
-        self.corpus, self.max_length = corpus, data.max_length
+    def __init__(
+        self, corpus: TokenizedCorpus, data: DataConfig, eval_texts: Sequence[str] = (), is_joined: bool = False
+    ) -> None:
+        """If `is_joined`, a source and its target make one sequence, for a decoder alone."""
+        self.corpus, self.max_length, self.is_joined = corpus, data.max_length, is_joined
         filters = data.filters
         if filters.eval_overlap is None:
             filters = filters.model_copy(update={"eval_overlap": bool(eval_texts)})
-        self.reasons = drop_reasons(corpus, data.length_limits, filters, eval_texts)
+        self.reasons = drop_reasons(corpus, data.length_limits, filters, eval_texts, data.max_length * is_joined)
         counts = zip(REASONS, np.bincount(self.reasons, minlength=KEPT).tolist(), strict=False)
         self.dropped = {reason: count for reason, count in counts if getattr(filters, reason, True)}
         self.kept = np.flatnonzero(self.reasons == KEPT).astype(np.int32)
@@ -75,13 +81,30 @@ class Dataset:
         drawn = np.concatenate([shuffled(number) for number in range(start // size, (start + count - 1) // size + 1)])
         return drawn[start % size :][:count]
 
+    def pack(self, pairs: np.ndarray, shuffler: np.random.RandomState) -> Packing:
+        source, target = self.corpus.source.lengths[pairs], self.corpus.target.lengths[pairs]
+        return pack(source, target, self.max_length, shuffler, self.target_capacity)
+
+    @cached_property
+    def target_capacity(self) -> int | None:
+        """Of joined rows: how many of a row's positions get logits. A little over the targets' share of all tokens."""
+        if not self.is_joined:
+            return None
+        source, target = self._tokens_an_epoch()
+        usual = _SPARE_CAPACITY * self.max_length * target / (source + target - sum(self.pairs_an_epoch))
+        needed = max(usual, self.corpus.target.lengths[self.kept].max())
+        return min(self.max_length, _CAPACITY_MULTIPLE * math.ceil(needed / _CAPACITY_MULTIPLE))
+
+    def _tokens_an_epoch(self) -> list[float]:
+        """The sources' and the targets'."""
+        parts = list(zip(self.kept_by_part, self.pairs_an_epoch, strict=True))
+        sides = self.corpus.source, self.corpus.target
+        return [sum(float(side.lengths[kept].mean()) * count for kept, count in parts) for side in sides]
+
     def estimated_rows_an_epoch(self) -> float:
         """For the time left only: packing fills nearly all of the longer side."""
-        tokens = [
-            np.array([self.corpus.source.lengths[kept].mean(), self.corpus.target.lengths[kept].mean()]) * count
-            for kept, count in zip(self.kept_by_part, self.pairs_an_epoch, strict=True)
-        ]
-        return float(np.sum(tokens, axis=0).max()) / (0.98 * self.max_length)
+        tokens = self._tokens_an_epoch()
+        return (sum(tokens) if self.is_joined else max(tokens)) / (0.98 * self.max_length)
 
     def describe_counts(self) -> str:
         reasons = [f"{count:,} {reason.replace('_', ' ')}" for reason, count in self.dropped.items() if count]
@@ -98,10 +121,12 @@ class Dataset:
         return f"Check the files. For long pairs, raise `data.max_length` ({self.max_length}) or set `data.truncate`."
 
 
-def prepare_dataset(data: DataConfig, tokenizers: Tokenizers, eval_texts: Sequence[str] = ()) -> tuple[Dataset, Path]:
+def prepare_dataset(
+    data: DataConfig, tokenizers: Tokenizers, eval_texts: Sequence[str] = (), is_joined: bool = False
+) -> tuple[Dataset, Path]:
     """The training set and the cache folder that it was opened from."""
     folder = tokenize_corpora(data, tokenizers)
-    dataset = Dataset(open_tokenized(folder), data, eval_texts)
+    dataset = Dataset(open_tokenized(folder), data, eval_texts, is_joined)
     for corpus, part, kept in zip(data.train, dataset.corpus.parts, dataset.kept_by_part, strict=True):
         if not len(kept):
             warnings = "".join(f"\n{warn}" for warn in part.warnings_about(corpus))

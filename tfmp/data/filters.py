@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tfmp.config.schema import DataConfig, Filters
+from tfmp.data.packing import joined_length
 from tfmp.data.readers.inline_codes import FORMATTING_TAG
 from tfmp.data.tokenized import TokenizedCorpus
 from tfmp.files import digest_of
@@ -24,7 +25,11 @@ def text_hashes(lines: Iterable[str]) -> np.ndarray:
 
 
 def drop_reasons(
-    corpus: TokenizedCorpus, limits: tuple[int, int], filters: Filters, eval_texts: Sequence[str]
+    corpus: TokenizedCorpus,
+    limits: tuple[int, int],
+    filters: Filters,
+    eval_texts: Sequence[str],
+    joined_limit: int | None = None,
 ) -> np.ndarray:
     """For each pair, its place in `REASONS`, or `KEPT`."""
     source, target = corpus.source, corpus.target
@@ -38,6 +43,8 @@ def drop_reasons(
 
     drop("empty", np.minimum(source.lengths, target.lengths) == 0)
     drop("too_long", (source.lengths > limits[0]) | (target.lengths > limits[1]))
+    if joined_limit:
+        drop("too_long", joined_length(source.lengths, target.lengths) > joined_limit)
     if filters.markers and corpus.marked is not None:
         drop("markers", corpus.marked)
     if filters.copies:

@@ -71,7 +71,7 @@ def training_data_digest(data: DataConfig) -> str:
     corpora = [(corpus_digest(corpus, data), corpus.weight) for corpus in data.train]
     filters = data.filters.model_dump(exclude_defaults=True)
     recipe = [corpora, filters, data.temperature, data.max_length, data.length_limits, data.truncate]
-    return digest_of([*recipe, *filter(None, [glossary_digest(data)])])
+    return digest_of([*recipe, *filter(None, [glossary_digest(data), data.prompt])])
 
 
 def glossary_digest(data: DataConfig) -> list[object] | None:

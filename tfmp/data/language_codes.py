@@ -52,6 +52,15 @@ def language_token(name: str, tokens: Sequence[str]) -> str:
     )
 
 
+def language_name(name: str) -> str:
+    """In English, for a prompt. What is no code is taken for a name already."""
+    if not re.fullmatch(r"[a-z]{2,3}([-_]\w+)*|[A-Z]{2}([-_]\w+)*", name):
+        return name
+    if not langcodes.tag_is_valid(tag := name.replace("_", "-")):
+        raise InputError(f"{name!r:.60} is no language's code. Give one such as de or pt-BR, or a name such as German.")
+    return langcodes.get(tag).simplify_script().display_name()
+
+
 def _tag(name: str) -> str:
     code = code_in(name.strip()).replace("_", "-")
     is_code = (

@@ -9,6 +9,7 @@ import tokenizers
 from tfmp.errors import InputError
 
 PIPELINE_FILE = "tokenizer.json"
+_STEPS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "decoder": "decoders"}  # and their lists
 
 
 def load_pipeline(content: bytes, name: str) -> tokenizers.Tokenizer:
@@ -19,12 +20,19 @@ def load_pipeline(content: bytes, name: str) -> tokenizers.Tokenizer:
 
 
 class Pipeline:
-    def __init__(self, content: bytes, signs: Collection[str]) -> None:
-        """No text gives one of `signs`, however it is spelt."""
+    def __init__(self, content: bytes, signs: Collection[str], unknown: str, continues: bool = False) -> None:
+        """No text gives one of `signs`, however it is spelt. Text that `continues` other text gets no first space."""
         self.content = content
         parts = json.loads(content) | dict.fromkeys(("post_processor", "truncation", "padding")) | {"added_tokens": []}
+        model = parts["model"]
         if _is_unigram(parts):  # which finds its signs inside words, unless they hold a space
-            parts["model"]["vocab"] = [[f" {p}" if p in signs else p, score] for p, score in parts["model"]["vocab"]]
+            model["vocab"] = [[f" {p}" if p in signs else p, score] for p, score in model["vocab"]]
+        elif continues:
+            model["merges"] = [pair for pair in model["merges"] if "".join(pair).replace(" ", "") not in signs]
+            model["unk_token"] = unknown  # with none, a character that has no piece would vanish
+            model["vocab"].setdefault(unknown, max(model["vocab"].values()) + 1)
+        if continues:
+            parts |= {key: _without_prefix_space(parts.get(key)) for key in _STEPS}
         self._tokenizer = load_pipeline(json.dumps(parts).encode(), PIPELINE_FILE)
 
     def split(self, texts: list[str]) -> list[list[str]]:
@@ -35,6 +43,15 @@ class Pipeline:
 
     def normalize(self, texts: list[str]) -> list[str]:
         return list(map(self._tokenizer.normalizer.normalize_str, texts)) if self._tokenizer.normalizer else texts
+
+
+def _without_prefix_space(step: dict[str, Any] | None) -> dict[str, Any] | None:
+    if step is None or step["type"] == "Prepend" or (step["type"] == "Strip" and step.get("start")):
+        return None
+    if step["type"] == "Metaspace":
+        return {key: value for key, value in step.items() if key != "add_prefix_space"} | {"prepend_scheme": "never"}
+    inner = {key: list(filter(None, map(_without_prefix_space, step[key]))) for key in _STEPS.values() if key in step}
+    return step | inner | ({"add_prefix_space": False} if step["type"] == "ByteLevel" else {})
 
 
 def unigram_pipeline(pieces: Sequence[tuple[str, float]], unknown_id: int, rules: bytes) -> tokenizers.Tokenizer:

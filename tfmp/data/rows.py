@@ -5,6 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from tfmp.data.packing import joined_length
 from tfmp.data.tokenized import Sentences, TokenizedCorpus
 
 
@@ -22,21 +23,35 @@ def empty_rows(rows: int, width: int) -> np.ndarray:
     return np.zeros((rows, len(Plane), width), np.int32)
 
 
-def fill_rows(rows: np.ndarray, corpus: TokenizedCorpus, pairs: np.ndarray, row_of_pair: np.ndarray) -> None:
-    """Copies pairs into empty `rows`. `row_of_pair` rises."""
+def fill_rows(
+    rows: np.ndarray, corpus: TokenizedCorpus, pairs: np.ndarray, row_of_pair: np.ndarray, joined: bool = False
+) -> None:
+    """Copies pairs into empty `rows`. `row_of_pair` rises.
+
+    If `joined`, the source's planes have each source and then its target, less the last token. A target's position is
+    then the column from which that token is predicted.
+    """
     first_in_row = np.searchsorted(row_of_pair, row_of_pair)
     segments = np.arange(len(pairs)) - first_in_row + 1
-    for plane, sentences in ((Plane.SOURCE_IDS, corpus.source), (Plane.TARGET_IDS, corpus.target)):
-        side_lengths = sentences.lengths[pairs]
-        starts = np.cumsum(side_lengths) - side_lengths
-        pair_of_token = np.repeat(np.arange(len(pairs)), side_lengths)
-        positions = np.arange(len(pair_of_token)) - starts[pair_of_token]
-        ids = sentences.ids[sentences.starts[pairs][pair_of_token] + positions]
-        row = row_of_pair[pair_of_token]
-        column = (starts - starts[first_in_row])[pair_of_token] + positions
-        rows[row, plane, column] = ids
-        rows[row, plane + 1, column] = segments[pair_of_token]
-        rows[row, plane + 2, column] = positions
+    sources, targets = corpus.source.lengths[pairs], corpus.target.lengths[pairs]
+
+    def columns(lengths: np.ndarray) -> np.ndarray:
+        starts = np.cumsum(lengths) - lengths
+        return starts - starts[first_in_row]
+
+    def copy(plane: int, side: Sentences, lengths: np.ndarray, column: np.ndarray, position: np.ndarray) -> None:
+        pair = np.repeat(np.arange(len(pairs)), lengths)
+        offsets = np.arange(len(pair)) - (np.cumsum(lengths) - lengths)[pair]
+        row, at = row_of_pair[pair], column[pair] + offsets
+        rows[row, plane, at] = side.ids[side.starts[pairs][pair] + offsets]
+        rows[row, plane + 1, at] = segments[pair]
+        rows[row, plane + 2, at] = position[pair] + offsets
+
+    starts, zeros = columns(joined_length(sources, targets) if joined else sources), np.zeros_like(sources)
+    copy(Plane.SOURCE_IDS, corpus.source, sources, starts, zeros)
+    copy(Plane.TARGET_IDS, corpus.target, targets, columns(targets), starts + sources - 1 if joined else zeros)
+    if joined:
+        copy(Plane.SOURCE_IDS, corpus.target, targets - 1, starts + sources, sources)
 
 
 def rows_from_pairs(
@@ -44,11 +59,12 @@ def rows_from_pairs(
     targets: Sequence[Sequence[int]],
     shape: tuple[int, int],
     row_of_pair: Sequence[int] | np.ndarray | None = None,
+    joined: bool = False,
 ) -> np.ndarray:
     """Rows of the shape (rows, width) with one pair in each, unless `row_of_pair` says otherwise."""
     corpus = TokenizedCorpus(Sentences.from_lists(sources), Sentences.from_lists(targets))
     rows, pairs = empty_rows(*shape), np.arange(len(sources))
-    fill_rows(rows, corpus, pairs, pairs if row_of_pair is None else np.asarray(row_of_pair))
+    fill_rows(rows, corpus, pairs, pairs if row_of_pair is None else np.asarray(row_of_pair), joined)
     return rows
 
 

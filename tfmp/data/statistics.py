@@ -12,7 +12,6 @@ from tfmp.data.dataset import Dataset, seeded
 from tfmp.data.filters import text_hashes, would_drop
 from tfmp.data.held_out import HeldOut, held_out_texts
 from tfmp.data.memo import remembered
-from tfmp.data.packing import pack
 from tfmp.data.readers.sides import Sides
 from tfmp.data.readers.two_files import warnings_about_names
 from tfmp.data.tokenized import Sentences
@@ -31,7 +30,7 @@ def corpus_statistics(
     parts, corpora = dataset.corpus.parts, [*data.train, *(each.corpus for each in eval_sets)]
     pieces = max(1, sum(part.pieces for part in parts))
     texts = [[part.prefix for part in parts], [each.pairs for each in eval_sets]]
-    key = [_FORMAT, dataset.digest, tokenizers.digest, data.filters, data.length_limits, texts]
+    key = [_FORMAT, dataset.digest, tokenizers.digest, data.filters, data.length_limits, texts, dataset.is_joined]
     measured = remembered("surveys", key, lambda: _measure(dataset, tokenizers, eval_sets, data))
     report = {
         "pairs_read": dataset.pairs_read,
@@ -114,7 +113,8 @@ def _measure(
     corpus = dataset.corpus
     source, target = corpus.source.lengths[dataset.kept], corpus.target.lengths[dataset.kept]
     sample = seeded(0).permutation(len(source))[:_PACKED_SAMPLE]
-    rows = pack(source[sample], target[sample], dataset.max_length, seeded(0)).rows
+    rows = dataset.pack(dataset.kept[sample], seeded(0)).rows
+    tokens = float(source[sample].sum() + target[sample].sum() - dataset.is_joined * len(sample))
     found = [find_misalignment(corpus.source.lengths[span], corpus.target.lengths[span]) for span in corpus.spans()]
     for each in eval_sets:
         encoded = tokenizers.source.encode([text for text, _ in each.pairs])
@@ -123,7 +123,7 @@ def _measure(
     return {
         "source_lengths": _lengths(source),
         "target_lengths": _lengths(target),
-        "packing_fill": float(source[sample].sum() + target[sample].sum()) / (2 * rows * dataset.max_length),
+        "packing_fill": tokens / ((2 - dataset.is_joined) * rows * dataset.max_length),
         "eval_in_train": [_count_seen(each, dataset) for each in eval_sets],
         "would_drop": would_drop(corpus, data, held_out_texts(eval_sets)),
         "misaligned": [each and asdict(each) for each in found],  # one entry a corpus, and last the evaluation sets

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tfmp.data.dataset import Dataset, seeded
-from tfmp.data.packing import Packing, pack
+from tfmp.data.packing import Packing
 from tfmp.data.rows import Plane, dropout_keys, empty_rows, fill_rows
 
 _BLOCK_PAIRS = 32_768
@@ -59,9 +59,10 @@ class BatchShape:
             "`train.effective_batch_tokens` keeps the update's size."
         )
 
-    def __str__(self) -> str:
+    def describe(self, is_joined: bool = False) -> str:
+        tokens = "tokens" if is_joined else "source tokens and as many target tokens"
         return (
-            f"{self.total_tokens:,} source tokens and as many target tokens a step, padding included = "
+            f"{self.total_tokens:,} {tokens} a step, padding included = "
             f"{self.replicas} replica(s) x {self.micro_batches} micro-batch(es) x {self.rows} rows of {self.width}"
         )
 
@@ -102,10 +103,11 @@ class RowStream:
             before = self._skip(worker * share)
             rows = self.take(share)
             after = self._skip((workers - 1 - worker) * share)
+            source, target = (int(np.count_nonzero(rows[:, p])) for p in (Plane.SOURCE_SEGMENTS, Plane.TARGET_SEGMENTS))
             yield PackedPairs(
                 rows.reshape(shape.replicas // workers, shape.micro_batches, shape.rows, *rows.shape[1:]),
-                int(np.count_nonzero(rows[:, Plane.SOURCE_SEGMENTS])) + before[0] + after[0],
-                int(np.count_nonzero(rows[:, Plane.TARGET_SEGMENTS])) + before[1] + after[1],
+                source - target * self._dataset.is_joined + before[0] + after[0],
+                target + before[1] + after[1],
                 self.cursor,
             )
 
@@ -116,7 +118,7 @@ class RowStream:
         filled = 0
         for block, chosen, sizes in self._stretches(count):
             row_of_pair = np.repeat(np.arange(filled, filled + len(sizes)), sizes)
-            fill_rows(rows, self._dataset.corpus, block.pairs[chosen], row_of_pair)
+            fill_rows(rows, self._dataset.corpus, block.pairs[chosen], row_of_pair, self._dataset.is_joined)
             filled += len(sizes)
         return rows
 
@@ -146,5 +148,6 @@ class RowStream:
         span = slice(number * _BLOCK_PAIRS, (number + 1) * _BLOCK_PAIRS)
         pairs, corpus = self._order[span], self._dataset.corpus
         lengths = np.stack([corpus.source.lengths[pairs], corpus.target.lengths[pairs]])
-        packing = pack(lengths[0], lengths[1], self._dataset.max_length, seeded(self._seed, 3, epoch, number))
+        packing = self._dataset.pack(pairs, seeded(self._seed, 3, epoch, number))
+        lengths[0] -= self._dataset.is_joined  # a position counts for the token that it predicts
         return _Block(pairs, lengths, packing, span.stop >= len(self._order))

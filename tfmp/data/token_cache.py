@@ -41,7 +41,10 @@ def tokenize_corpora(data: DataConfig, tokenizers: Tokenizers) -> Path:
     recipe = [_FORMAT, tokenizers.digest, data.length_limits if data.truncate else None, data.mask_codes]
     recipe += [data.special_tokens, glossary_digest(data)]
     told = {corpus: for_corpus(tokenizers, corpus, data) for corpus in data.train}
-    keys = [digest_of([recipe, corpus_digest(corpus, data), told[corpus].openings]) for corpus in data.train]
+    keys = [
+        digest_of([recipe, corpus_digest(corpus, data), told[corpus].told or told[corpus].openings, data.prompt])
+        for corpus in data.train
+    ]
 
     def folder_of(corpus: Corpus, key: str) -> Path:
         return _cached(key, dtype, lambda folder: [_tokenize(folder, corpus, data, told[corpus], dtype)])
@@ -108,8 +111,9 @@ def _join(folder: Path, corpora: Iterable[Path]) -> list[Part]:
 def _tokenize(folder: Path, corpus: Corpus, data: DataConfig, tokenizers: Tokenizers, dtype: str) -> Part:
     part = Part(prefix=corpus.source_prefix or "")
     part.prefix_tokens = len(tokenizers.source.encode([part.prefix.strip()])[0])
+    part.prefix_tokens += len(tokenizers.finish_source([])) if tokenizers.told else 0
     markers, examples = MarkerFinder(), Examples(corpus, data, tokenizers)
-    encoders = ((tokenizers.source, tokenizers.finish_source), (tokenizers.target, tokenizers.finish_target))
+    encoders = ((tokenizers.source, tokenizers.finish_sources), (tokenizers.target, tokenizers.finish_targets))
     with ExitStack() as stack:
         streams = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
         advance = stack.enter_context(progress_bar("Tokenising"))
@@ -125,14 +129,15 @@ def _tokenize(folder: Path, corpus: Corpus, data: DataConfig, tokenizers: Tokeni
                     _count_alterations(part, lines, tokenizer.decode_all(encoded))
                 _note_unknown_characters(part, tokenizer, lines, encoded)
                 if data.truncate:
-                    room = data.length_limits[index] - (len(finish([0])) - 1)
+                    (word,) = tokenizer.encode(["a"])
+                    room = max(1, data.length_limits[index] - (len(finish([word])[0]) - len(word)))
                     is_cut |= np.array([len(ids) > room for ids in encoded])
                     encoded = [tokenizer.cut(ids, room) for ids in encoded]
                 streams[f"{side}.hashes"].write(text_hashes(pair[index] for pair in bare).tobytes())
-                sentences = Sentences.from_lists([ids and finish(ids) for ids in encoded])
+                sentences = Sentences.from_lists([a and b for a, b in zip(encoded, finish(encoded), strict=True)])
                 counts = np.bincount(sentences.ids, minlength=len(tokenizer))
                 part.pieces += len(sentences.ids)
-                part.unknown_pieces += int(counts[tokenizer.unknown_id])
+                part.unknown_pieces += sum(ids.count(tokenizer.unknown_id) for ids in encoded)
                 part.byte_pieces += int(counts[tokenizer.byte_ids].sum())
                 streams[f"{side}.ids"].write(sentences.ids.astype(dtype).tobytes())
                 streams[f"{side}.lengths"].write(sentences.lengths.tobytes())

@@ -17,6 +17,19 @@ def is_unused(token: str) -> bool:
     return bool(re.fullmatch(r"<unused_\d+>", token))
 
 
+class Chat(BaseModel, frozen=True, extra="forbid"):
+    """A language model's chat template, as it came out when the model was imported. It may have none."""
+
+    template: str | None = None  # which is kept for an export, and never run again
+    before: str = ""  # the user's message
+    after: str = ""
+    lead: str = ""  # the spaces before the answer
+    trims: bool = False  # it takes the spaces off both ends of the message
+    signs: dict[str, str] = {}  # by their keys in tokenizer_config.json
+    other_ends: tuple[str, ...] = ()
+    line_ends: tuple[str, ...] = ()  # a model that does not chat has ended its translation with any of these
+
+
 class TokenTable(BaseModel, frozen=True, extra="forbid"):
     tokens: tuple[str, ...]  # in the order of their ids
     start: str
@@ -28,6 +41,7 @@ class TokenTable(BaseModel, frozen=True, extra="forbid"):
     opening: str | None = None  # which begins every sentence
     languages: tuple[str, ...] | None = None  # or else one of these does
     controls: tuple[str, ...] | None = None  # any other tokens that are no text
+    chat: Chat | None = None
 
     @property
     def silent(self) -> tuple[str, ...]:
@@ -39,6 +53,7 @@ class TokenTable(BaseModel, frozen=True, extra="forbid"):
         if repeated := [token for token, count in counts.items() if count > 1]:
             return f"has the token {repeated[0]!r} twice"
         named = (self.start, self.end, self.unknown, *self.tags, *self.banned, *self.silent)
+        named += (*self.chat.other_ends, *self.chat.line_ends) if self.chat else ()
         lacking = [token for token in named if token not in counts]
         return f"lacks the token {lacking[0]!r}" if lacking else None
 

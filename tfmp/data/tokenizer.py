@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import re
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ import sentencepiece
 from tfmp.config import DataConfig
 from tfmp.data.language_codes import Languages, language_token
 from tfmp.data.pipeline import PIPELINE_FILE, Pipeline, load_pipeline, with_ids
+from tfmp.data.prompt import Prompt, default_prompt, lead_of, named_sides
 from tfmp.data.readers.opening import unreadable
 from tfmp.data.token_table import TABLE_FILE, TokenTable, is_unused, load_tables
 from tfmp.data.word_list import load_words, without_counts
@@ -69,6 +70,8 @@ class Tokenizer:
         self.ids: dict[str, int] | None = None  # of the tokens that text can give, unless they are SentencePiece's own
         self.byte_ids: list[int] = []  # by the byte's value; none without byte fallback
         self.banned_ids: list[int] = []
+        self.chat = self.table.chat if self.table else None
+        self.lead = ""  # put before each text, and taken off again
         self._splitter = splitter = load_piece_model(model, SHARED_MODEL) if model else None
         self._tags = None
         has_bytes = splitter is not None and splitter.is_byte(splitter.piece_to_id(_BYTES[0]))
@@ -91,8 +94,9 @@ class Tokenizer:
             self.silent_ids = {self.ids[token] for token in table.silent}
             signs = {table.start, table.end, *table.silent} - set(table.tags)
             self.ids = {token: index for token, index in self.ids.items() if token not in signs}
-            self.pipeline = Pipeline(pipeline, {table.unknown, *signs}) if pipeline else None
-        self.escapes_space_marks = bool(self.byte_ids) and self.byte_ids[0] in self._split(["a\0b"])[0]
+            if pipeline:
+                self.pipeline = Pipeline(pipeline, {table.unknown, *signs}, table.unknown, continues=bool(self.chat))
+        self.escapes_space_marks = bool(self.byte_ids) and self.byte_ids[0] in self.split(["a\0b"])[0]
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -124,8 +128,8 @@ class Tokenizer:
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         """Ids without start or end tokens; none for a blank line."""
-        texts = [line if line.strip() else "" for line in lines]
-        encoded = self._split(texts)
+        texts = [self.lead + line if line.strip() else "" for line in lines]
+        encoded = self.split(texts)
         if self.escapes_space_marks:
             return [
                 self._with_space_marks(text) if SPACE_MARK in text else ids
@@ -151,7 +155,7 @@ class Tokenizer:
         if self.silent_ids:
             sentences = [[index for index in ids if index not in self.silent_ids] for ids in sentences]
         if self.pipeline:
-            return [self.pipeline.join([self.tokens[index] for index in ids]) for ids in sentences]
+            return [self.join(ids).removeprefix(self.lead) for ids in sentences]
         if self._splitter is None:
             return [" ".join(self.tokens[index] for index in ids) for ids in sentences]
         if self.ids is None:
@@ -167,6 +171,14 @@ class Tokenizer:
             return joined
         # A table may hold the other side's pieces, which this side's SentencePiece model leaves as they are.
         return [text.replace(SPACE_MARK, " ").strip(" ") for text in joined]
+
+    def join(self, ids: list[int]) -> str:
+        assert self.pipeline
+        return self.pipeline.join([self.tokens[index] for index in ids])
+
+    def ids_of(self, tokens: Collection[str]) -> tuple[int, ...]:
+        wanted = set(tokens)
+        return tuple(index for index, token in enumerate(self.tokens) if token in wanted)
 
     def normalize(self, texts: list[str]) -> list[str]:
         """As they are when they are split."""
@@ -191,7 +203,8 @@ class Tokenizer:
             return [[word for word in text.replace("\t", " ").split(" ") if word] for text in texts]
         return self._splitter.encode(texts, out_type=str, num_threads=_threads_for(texts))
 
-    def _split(self, texts: list[str]) -> list[list[int]]:
+    def split(self, texts: list[str]) -> list[list[int]]:
+        """Even a blank text, and with no lead."""
         if self.ids is None:
             assert self._splitter is not None
             return self._splitter.encode(texts, num_threads=_threads_for(texts))
@@ -201,7 +214,7 @@ class Tokenizer:
         """SentencePiece would read the mark as a space. NUL, which no piece has in it, holds its place."""
         originals = iter(re.findall(f"[\0{SPACE_MARK}]", text))
         ids = []
-        for index in self._split([text.replace(SPACE_MARK, "\0")])[0]:
+        for index in self.split([text.replace(SPACE_MARK, "\0")])[0]:
             is_nul = index == self.byte_ids[0]
             ids += [self.byte_ids[value] for value in next(originals).encode()] if is_nul else [index]
         return ids
@@ -232,6 +245,8 @@ class Tokenizers:
         self.source = Tokenizer(*sides[0], files.get(PIPELINE_FILE))
         self.target = self.source if sides[0] == sides[1] else Tokenizer(*sides[1], files.get(PIPELINE_FILE))
         self.languages = (tables[1] and tables[1].languages) or ()  # the tokens of a multilingual model's
+        self.prompt: str | None = None  # a language model's, once it is `prompted`
+        self.told: Prompt | None = None  # and that with its languages, after `between`
         self._opening_tokens = [table.opening if table else None for table in tables]
         self.opening_length = int(bool(self.languages or self._opening_tokens[1]))
         self.vocabulary = Vocabulary(len(self.source), len(self.target), self.target.start_id)
@@ -260,17 +275,34 @@ class Tokenizers:
         for name in set(FILE_NAMES.values()) - set(self.files):
             (folder / name).unlink(missing_ok=True)
 
-    def between(self, languages: Languages, remedy: str = "Pass --{side}_language") -> "Tokenizers":
-        """These, with the tokens by which a multilingual model is told those languages. Other models need none."""
-        if not self.languages:
+    def prompted(self, prompt: str | None) -> "Tokenizers":
+        """These, with `data.prompt`."""
+        if (chat := self.target.chat) is None:
+            if prompt:
+                raise InputError("A prompt is for a language model from `tfmp import_hf`. Use a source prefix instead.")
             return self
         chosen = copy.copy(self)
-        chosen._opening_tokens = []
+        chosen.prompt, chosen.target = prompt or default_prompt(chat), copy.copy(self.target)
+        chosen.source, chosen.target.lead = chosen.target, lead_of(chat, chosen.prompt)
+        return chosen
+
+    @property
+    def told_sides(self) -> Sequence[str]:
+        """Those whose language the model is told."""
+        return ("source", "target") if self.languages else named_sides(self.prompt or "")
+
+    def between(self, languages: Languages, remedy: str = "Pass --{side}_language") -> "Tokenizers":
+        """These, for a model that is told those languages: by their tokens, or in its prompt."""
         for side, name in zip(("source", "target"), languages, strict=True):
-            if not name:
+            if side in self.told_sides and not name:
                 raise InputError(f"This model must be told the {side}'s language. {remedy.replace('{side}', side)}.")
-            chosen._opening_tokens.append(language_token(name, self.languages))
-        vars(chosen).pop("openings", None)
+        chosen = copy.copy(self)
+        if self.prompt and self.target.chat:
+            specials = {self.target.tokens[index]: index for index in self.target.silent_ids}
+            chosen.told = Prompt.of(self.target.chat, self.prompt, languages, specials, self.source.split)
+        if self.languages:
+            chosen._opening_tokens = [language_token(str(name), self.languages) for name in languages]
+            vars(chosen).pop("openings", None)
         return chosen
 
     @cached_property
@@ -281,8 +313,24 @@ class Tokenizers:
         return [[side.tokens.index(token)] if token else [] for side, token in sides]
 
     def finish_source(self, ids: list[int]) -> list[int]:
-        """The encoder's input. It is never empty, since attention needs something to look at."""
-        return [*self.openings[0], *ids, *[self.source.end_id] * (self.source_end_token or not ids)]
+        return self.finish_sources([ids])[0]
+
+    def finish_sources(self, sources: list[list[int]]) -> list[list[int]]:
+        """What the model reads. It is never empty, since attention needs something to look at."""
+        if self.source.chat:
+            assert self.told, "call `prompted` and `between` first"
+            return self.told.ids(self.source.decode_all(sources), self.source.split)
+        opening, end = self.openings[0], [self.source.end_id]
+        return [[*opening, *ids, *end * (self.source_end_token or not ids)] for ids in sources]
+
+    def source_text(self, ids: list[int]) -> str:
+        """The reverse of encoding and finishing it."""
+        if self.told:
+            return self.told.source_in(ids, self.source.join)
+        return self.source.decode(ids[self.opening_length : -1 if self.source_end_token else None])
+
+    def finish_targets(self, targets: list[list[int]]) -> list[list[int]]:
+        return list(map(self.finish_target, targets))
 
     def finish_target(self, ids: list[int]) -> list[int]:
         return [*self.openings[1], *ids, self.target.end_id]

@@ -16,27 +16,51 @@ _USUAL_LENGTH = 512
 
 
 def export_huggingface(trained: Trained, folder: Path) -> None:
+    config, converter = trained.config, converter_for(trained)
+    longest = max(config.model.max_positions or _USUAL_LENGTH, config.data.max_length)
+    describe = _of_language_model if config.model.is_decoder_only else _of_encoder_decoder
+    ids, search, tokenizer = describe(trained, longest)
+    settings = converter.hf_settings(config.model, trained.tokenizers, longest)
+    header: dict[str, Any] = {"model_type": converter.model_type, "architectures": [converter.architecture]}
+    header["is_encoder_decoder"] = not config.model.is_decoder_only
+    if prefix := config.decoding.source_prefix:
+        header["prefix"] = prefix
+        log.info(f"The tokenizer of `transformers` adds no prefix, so put {prefix!r} before each source yourself.")
+    write_json(folder / "config.json", header | ids | settings)
+    if banned := trained.tokenizers.target.banned_ids:
+        search["bad_words_ids"] = [[index] for index in banned]
+    write_json(folder / "generation_config.json", ids | search)
+    tokenizer |= {"model_max_length": longest, "clean_up_tokenization_spaces": False}
+    write_json(folder / "tokenizer_config.json", converter.write_tokenizer(trained.tokenizers, folder) | tokenizer)
+    _write_weights(trained, converter, settings["tie_word_embeddings"], folder / "model.safetensors")
+
+
+def _of_language_model(trained: Trained, longest: int) -> tuple[dict[str, Any], ...]:
+    """The special tokens' ids, the search's settings and the tokenizer's."""
+    target, decoding = trained.tokenizers.target, trained.config.decoding
+    assert target.chat
+    stated = {key: sign for key, sign in target.chat.signs.items() if key in ("bos_token", "pad_token")}
+    ids: dict[str, Any] = {"bos_token_id": None, "pad_token_id": None}
+    ids |= {f"{key}_id": target.tokens.index(sign) for key, sign in stated.items()}
+    ids["eos_token_id"] = [target.end_id, *target.ids_of(target.chat.other_ends)]
+    search = _generation_settings(decoding, longest, 0)
+    del search["max_length"]  # which would count the prompt
+    search["max_new_tokens"] = (decoding.max_output_length or trained.config.data.max_length) + 1
+    log.info(f"`transformers` adds no prompt, so give it {trained.tokenizers.prompt!r} yourself.")
+    return ids, search, {"tfmp_prompt": trained.tokenizers.prompt} | _languages(trained)
+
+
+def _languages(trained: Trained) -> dict[str, Any]:
+    return dict(zip(("source_lang", "target_lang"), trained.config.languages, strict=True))
+
+
+def _of_encoder_decoder(trained: Trained, longest: int) -> tuple[dict[str, Any], ...]:
     config, tokenizers, target = trained.config, trained.tokenizers, trained.tokenizers.target
-    converter, longest = (
-        converter_for(trained),
-        max(config.model.max_positions or _USUAL_LENGTH, config.data.max_length),
-    )
     ids = {
         "decoder_start_token_id": target.start_id,
         "eos_token_id": target.end_id,
         "pad_token_id": target.tokens.index(_PADDING),
     }
-    settings = converter.hf_settings(config.model, tokenizers, longest)
-    header: dict[str, Any] = {
-        "model_type": converter.model_type,
-        "architectures": [converter.architecture],
-        "is_encoder_decoder": True,
-    }
-    if prefix := config.decoding.source_prefix:
-        header["prefix"] = prefix
-        log.info(f"The tokenizer of `transformers` adds no prefix, so put {prefix!r} before each source yourself.")
-    write_json(folder / "config.json", header | ids | settings)
-
     search = _generation_settings(config.decoding, longest, tokenizers.opening_length)
     told = {
         key: language_token(name, tokenizers.languages)
@@ -45,22 +69,12 @@ def export_huggingface(trained: Trained, folder: Path) -> None:
     }
     if opening := told.get("tgt_lang") or (target.table and target.table.opening):
         search["forced_bos_token_id"] = target.tokens.index(opening)
-    if target.banned_ids:
-        search["bad_words_ids"] = [[index] for index in target.banned_ids]
-    write_json(folder / "generation_config.json", ids | search)
-
     signs = {
         "unk_token": target.tokens[target.unknown_id],
         "eos_token": target.tokens[target.end_id],
         "pad_token": _PADDING,
     }
-    languages = dict(zip(("source_lang", "target_lang"), config.languages, strict=True))
-    languages |= {key: code_in(token) for key, token in told.items()}
-    options = {"model_max_length": longest, "clean_up_tokenization_spaces": False}
-    write_json(
-        folder / "tokenizer_config.json", converter.write_tokenizer(tokenizers, folder) | signs | languages | options
-    )
-    _write_weights(trained, converter, settings["tie_word_embeddings"], folder / "model.safetensors")
+    return ids, search, signs | _languages(trained) | {key: code_in(token) for key, token in told.items()}
 
 
 def _generation_settings(ours: DecodingConfig, longest: int, opening: int) -> dict[str, Any]:
@@ -92,12 +106,15 @@ def converter_for(trained: Trained) -> Converter[Any]:
         ]
         for converter in candidates
     }
-    nearest = min(obstacles, key=lambda converter: len(obstacles[converter]))
+    nearest = min(
+        obstacles, key=lambda each: (len(obstacles[each]), each.model_type != getattr(model, "exported_as", ""))
+    )
     found, sides = obstacles[nearest], (tokenizers.source, tokenizers.target)
-    found += [f"`model.kv_heads: {model.kv_heads}`"] * (model.key_value_heads != model.heads)
-    found += ["a vocabulary without SentencePiece"] * any(not side.has_pieces for side in sides)
-    found += [f"a vocabulary without {_PADDING}"] * any(_PADDING not in side.tokens for side in sides)
-    found += ["`data.source_end_token: false`"] * (not tokenizers.source_end_token)
+    if not model.is_decoder_only:
+        found += [f"`model.kv_heads: {model.kv_heads}`"] * (model.key_value_heads != model.heads)
+        found += ["a vocabulary without SentencePiece"] * any(not side.has_pieces for side in sides)
+        found += [f"a vocabulary without {_PADDING}"] * any(_PADDING not in side.tokens for side in sides)
+        found += ["`data.source_end_token: false`"] * (not tokenizers.source_end_token)
     if found:
         raise InputError(
             f"`transformers` has no model like this one. The nearest is {nearest.title}, which cannot express "

@@ -32,7 +32,7 @@ def export_peft(trained: Trained, folder: Path) -> None:
         )
     settings = {
         "peft_type": "LORA",
-        "task_type": "SEQ_2_SEQ_LM",
+        "task_type": "CAUSAL_LM" if trained.config.model.is_decoder_only else "SEQ_2_SEQ_LM",
         "base_model_name_or_path": base and base.name,
         "revision": base and base.revision,
         "r": lora["rank"],

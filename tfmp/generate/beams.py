@@ -24,6 +24,8 @@ class Search:
     renormalizes: bool = False  # the other tokens share the probability of the banned ones
     opening: int = 0  # tokens that every prefix begins with, such as a language's, which are given and cost nothing
     terms: tuple[int, int] | None = None  # if each request has terms that must be written: their count and length
+    other_ends: tuple[int, ...] = ()  # which count as the end token
+    line_ends: tuple[int, ...] = ()  # the end token follows each of these, at no cost
 
 
 class Requests(NamedTuple):
@@ -83,6 +85,7 @@ def extend_beams(before: Beams, log_probabilities: Tensor, search: Search) -> tu
     def penalty(tokens: Tensor) -> Tensor:
         return ops.power(to_float32(ops.maximum(tokens, 1)), search.length_penalty)
 
+    log_probabilities = _with_one_end(log_probabilities, before, search)
     if search.renormalizes and search.banned_ids:
         allowed = ops.logsumexp(_without_banned(log_probabilities, search), axis=-1, keepdims=True)
         log_probabilities = ops.where(log_probabilities > allowed, 0.0, log_probabilities - allowed)
@@ -123,6 +126,22 @@ def extend_beams(before: Beams, log_probabilities: Tensor, search: Search) -> tu
     found = Found(ids, ended_lengths, ended_totals, scores, is_cut, is_finite)
     positions = ops.where(is_active, lengths, before.positions)
     return Beams(before.requests, positions, is_active, alive, found), pick(parents, going_on)
+
+
+def _with_one_end(log_probabilities: Tensor, before: Beams, search: Search) -> Tensor:
+    ids = np.arange(log_probabilities.shape[-1])
+    if search.other_ends:
+        ends = ops.take(log_probabilities, np.array([search.end_id, *search.other_ends], np.int32), axis=1)
+        end = (ops.logsumexp if search.sampling else ops.max)(ends, axis=1, keepdims=True)
+        others = ops.where(np.isin(ids, search.other_ends), MASKED, log_probabilities)
+        log_probabilities = ops.where(ids == search.end_id, end, others)
+    if search.line_ends:
+        ends_line = ops.convert_to_tensor(np.isin(ids, search.line_ends))
+        has_ended = ops.take(ends_line, ops.reshape(before.alive["last"], (-1, 1)), axis=0)
+        is_first = ops.repeat(ops.equal(before.positions, 0), search.beams)[:, None]
+        going_on = ops.where(ops.logical_and(is_first, ends_line), MASKED, log_probabilities)
+        log_probabilities = ops.where(has_ended, np.where(ids == search.end_id, 0, MASKED).astype(np.float32), going_on)
+    return log_probabilities
 
 
 def _best_candidates(log_probabilities: Tensor, before: Beams, search: Search) -> tuple[Group, Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Translates lines: from text to searches, and from what they found back to text."""
 
 import functools
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ from tfmp.models.model import TranslationModel
 
 _LONG_LINES_NAMED = 3
 _CONSTRAINED_BEAMS = 8
+_MOST_KEY_VALUES = 2**27  # times 16 in the cache, which is then 4 GiB in 16 bits
 _UNKNOWN = Problem("unknown", "the model wrote a token that is no text")
 _CUT = Problem("omission", "the translation reached the length limit")
 _TUNED: CompilerOptions = QUICK_TO_COMPILE | {"xla_gpu_autotune_level": 4}
@@ -61,6 +63,8 @@ def search_of(settings: DecodingConfig, tokenizers: Tokenizers) -> Search:
         sampling,
         settings.renormalize_logits,
         tokenizers.opening_length,
+        other_ends=target.ids_of(target.chat.other_ends) if target.chat else (),
+        line_ends=target.ids_of(target.chat.line_ends) if target.chat else (),
     )
 
 
@@ -84,6 +88,8 @@ class TextGenerator:
         self._models = models
         self._tokenizers = reader.tokenizers
         self._token_budget = token_budget
+        if (settings := models[0].settings).is_decoder_only:
+            self._token_budget = min(token_budget, _MOST_KEY_VALUES // (settings.decoder_layers * settings.key_size))
         self._tolerates_overflow = tolerates_overflow  # with a warning, since an evaluation must not end a run
         self._searcher = functools.cache(self._compile_search)
 
@@ -142,6 +148,7 @@ class TextGenerator:
         """Where a term is missing, the model is given it in the source. If that fails too, the search must write it."""
         told = self._tokenizers.between((settings.source_language, settings.target_language))
         given: dict[int, set[Term]] = defaultdict(set)
+        search = search_of(settings, told)
         for is_constrained in (False, True):
             by_search: dict[Search, dict[int, Job]] = defaultdict(dict)
             for index, (part, outcome) in enumerate(zip(parts, outcomes, strict=True)):
@@ -156,12 +163,10 @@ class TextGenerator:
                     given[index] |= missing
                     terms = tuple(map(list, dict.fromkeys(map(tuple, filter(None, ids.values()))))) * is_constrained
                     job = self._job(told, self.reader.with_translations(part, given[index]), part.prefix_ids, 0, terms)
-                    limit, search = min(job.limit, self._asked_limit(settings) or job.limit), search_of(settings, told)
+                    limit = min(job.limit, self._asked_limit(settings) or job.limit)
                     by_search[_constrained(search, terms) if terms else search][index] = replace(job, limit=limit)
-            for search, jobs in by_search.items():
-                for index, again in zip(
-                    jobs, self._search(weights, list(jobs.values()), search, settings), strict=True
-                ):
+            for each, jobs in by_search.items():
+                for index, again in zip(jobs, self._search(weights, list(jobs.values()), each, settings), strict=True):
                     if again.hypotheses:  # or else the terms did not fit the length limit
                         outcomes[index] = replace(again, hypotheses=again.hypotheses[: settings.beam_size])
 
@@ -225,7 +230,8 @@ class TextGenerator:
         target, hypotheses = self._tokenizers.target, []
         for ids, length, log_probability, score in zip(*(x.tolist() for x in found[:4]), strict=True):
             if length:
-                text = as_one_line(target.decode(ids := ids[: length - 1]))
+                text = target.decode(ids := ids[: length - 1])
+                text = as_one_line(re.sub(r"\s*\n\s*", " ", text).strip() if target.chat else text)
                 problems = [_UNKNOWN] * (target.unknown_id in ids or "\ufffd" in text) + [_CUT] * bool(found.is_cut)
                 hypotheses.append(Translation(text, log_probability, score, tuple(problems)))
         return _Outcome(hypotheses, bool(found.is_cut), bool(found.is_finite))

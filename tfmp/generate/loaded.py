@@ -42,6 +42,10 @@ class LoadedModel:
         self._members = [(member.description, member.config) for member in members]
         self.config, self.tokenizers = members[0].config, members[0].tokenizers
         models = [build_model(member.config.model, self.tokenizers.vocabulary, runtime.precision) for member in members]
+        # XLA drops the cast that the model widens these by, and so a large one takes half the memory.
+        narrows = runtime.xla and models[0].compute_dtype != "float32"
+        self._narrowed = [{f"{name}.kernel" for name in model.dense_layers() if narrows} for model in models]
+        self._dtype = models[0].compute_dtype
         self.load([member.weights for member in members])
         self.reader = LineReader([member.config for member in members], self.tokenizers)
         self.tags, self.seconds = self.reader.tags, 0.0  # the time that translating has taken
@@ -51,16 +55,21 @@ class LoadedModel:
     def load(self, weights: Sequence[Arrays]) -> None:
         self.weights: list[Any] = []  # first, so that the device never holds the old and the new
         with self.engine.explaining_memory_errors("Free the GPU, or pass --device cpu."):
-            self.weights = self.engine.put(list(weights))
+            self.weights = self.engine.put(
+                [
+                    own | {name: own[name].astype(self._dtype) for name in narrowed}
+                    for own, narrowed in zip(weights, self._narrowed, strict=True)
+                ]
+            )
 
     @property
     def takes_languages(self) -> bool:
-        return bool(self.tokenizers.languages or self.tags.languages)
+        return bool(self.tokenizers.told_sides or self.tags.languages)
 
     def languages_for(self, given: Languages) -> Languages:
         """The run's own, but for those given. A model that cannot be told a language must have been trained on it."""
         for side, name, trained in zip(("source", "target"), given, self.config.trained_languages, strict=True):
-            if name is None or self.tokenizers.languages or (side == "target" and self.tags.languages):
+            if name is None or side in self.tokenizers.told_sides or (side == "target" and self.tags.languages):
                 continue
             if None not in trained and not any(is_same_language(name, str(each)) for each in trained):
                 known = " and ".join(sorted(map(str, trained)))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tfmp.data.dataset import seeded
-from tfmp.data.packing import pack
+from tfmp.data.packing import joined_length, pack
 from tfmp.data.rows import Plane, rows_from_pairs
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.engines.base import Engine, Group, Tensor
@@ -22,7 +22,7 @@ EncodedPair = tuple[list[int], list[int]]
 def encode_pairs(tokenizers: Tokenizers, pairs: Sequence[tuple[str, str]]) -> list[EncodedPair]:
     sources = tokenizers.source.encode([source for source, _ in pairs])
     targets = tokenizers.target.encode([target for _, target in pairs])
-    return list(zip(map(tokenizers.finish_source, sources), map(tokenizers.finish_target, targets), strict=True))
+    return list(zip(tokenizers.finish_sources(sources), tokenizers.finish_targets(targets), strict=True))
 
 
 class Scorer:
@@ -30,7 +30,7 @@ class Scorer:
         self.shapes: set[tuple[int, int]] = set()
         self.before_batch: Callable[[], None] = lambda: None
         self._engine = engine
-        self._width = width
+        self._width, self._is_joined = width, models[0].settings.is_decoder_only
         self._token_budget = min(token_budget, tokens_a_chunk(models[0].target_vocab_size, 4) or token_budget)
 
         def score(weights: list[Group], rows: Tensor) -> Tensor:
@@ -52,13 +52,16 @@ class Scorer:
                 scores[members] = self._score_packed(weights, [pairs[index] for index in members], width)
         return scores
 
+    def length_of(self, pair: EncodedPair) -> int:
+        return joined_length(*map(len, pair)) if self._is_joined else max(map(len, pair))
+
     def width_for(self, pair: EncodedPair) -> int:
         """The training width, doubled as often as the pair needs."""
-        return self._width << ((max(map(len, pair)) - 1) // self._width).bit_length()
+        return self._width << ((self.length_of(pair) - 1) // self._width).bit_length()
 
     def _score_packed(self, weights: Sequence[Group], pairs: list[EncodedPair], width: int) -> np.ndarray:
         lengths = np.array([[len(source), len(target)] for source, target in pairs])
-        packing = pack(lengths[:, 0], lengths[:, 1], width, seeded(0))
+        packing = pack(lengths[:, 0], lengths[:, 1], width, seeded(0), width * self._is_joined)
         shape = (max(1, self._token_budget // width), width)
         self.shapes.add(shape)
         scores = np.zeros(len(pairs))
@@ -67,7 +70,8 @@ class Scorer:
             starts = packing.row_starts[first : first + shape[0] + 1]
             chosen = packing.order[starts[0] : starts[-1]]
             sources, targets = zip(*(pairs[index] for index in chosen), strict=True)
-            rows = rows_from_pairs(sources, targets, shape, np.repeat(np.arange(len(starts) - 1), np.diff(starts)))
+            row_of_pair = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+            rows = rows_from_pairs(sources, targets, shape, row_of_pair, self._is_joined)
             by_token = self._engine.fetch(self._score(list(weights), self._engine.put(rows)))
             real = by_token[rows[:, Plane.TARGET_SEGMENTS] > 0].astype(np.float64)
             scores[chosen] = np.add.reduceat(real, np.cumsum(lengths[chosen, 1]) - lengths[chosen, 1])

@@ -21,14 +21,16 @@ from tfmp.kernels.interface import (
     NormWeights,
     OutputWeights,
     Projections,
+    Rotary,
     Tensor,
 )
 from tfmp.kernels.output_layer import logits_of, summed_loss
-from tfmp.kernels.reference import ReferenceKernels
+from tfmp.kernels.reference import ReferenceKernels, angles_of
 from tfmp.kernels.target import Target
 from tfmp.kernels.tensors import bias_or_zeros, flatten_rows, sum_over_rows, to_float32
 from tfmp.kernels.triton import activation as relu
 from tfmp.kernels.triton import add_norm, attention, long_attention, loss, smooth_activation
+from tfmp.kernels.triton import rotary as turning
 from tfmp.kernels.triton.launch import Launch, Launcher, Noise, noise_of
 from tfmp.kernels.triton.ptx import custom_call
 
@@ -42,7 +44,7 @@ def launcher_for(target: Target) -> Launcher:
 
 
 class FusedKernels(ReferenceKernels):
-    """`operations` names those to fuse, of attention, norm, activation and loss. The rest run as their reference."""
+    """`operations` names those to fuse, of attention, rotary, norm, activation and loss. The rest are unfused."""
 
     leans_on_xla_fusion = False
 
@@ -70,6 +72,24 @@ class FusedKernels(ReferenceKernels):
         layers = [(x, replace(layer, bias=bias)) for (x, layer), bias in zip(inputs, constant, strict=True)]
         return [self.dense(*each) for each in layers], NO_HANDOVER
 
+    def rotate(self, projected: Tensor, positions: Tensor, rotary: Rotary, options: AttentionOptions) -> QKV:
+        if "rotary" not in self._operations:
+            return super().rotate(projected, positions, rotary, options)
+        angles, norms = angles_of(positions, rotary), rotary.norms
+        waves = ops.concatenate([ops.cos(angles), ops.sin(angles)], axis=-1)  # XLA works these out once for all layers
+        settings = turning.Settings(options.heads, options.kv_heads, norms[0].epsilon if norms else None)
+
+        def forward(x: Tensor, gammas: Tensor | None, waves: Tensor) -> Any:
+            turned = self._launch(turning.forward(x, gammas, waves, settings))
+            return tuple(turned), (x if norms else None, gammas, waves)
+
+        def backward(saved: Any, upstream: Tensor) -> Any:
+            d_x, sums = self._launch(turning.backward(saved[0], saved[1], saved[2], upstream, settings))
+            return d_x, ops.sum(sums, axis=0) if norms else None, None
+
+        gammas = ops.stack([norm.gamma for norm in norms]) if norms else None
+        return QKV(bridge.with_gradient(forward, backward)(projected, gammas, waves))
+
     def attention(self, qkv: QKV, options: AttentionOptions, mask: AttentionMask, dropout: Dropout | None) -> Tensor:
         if "attention" not in self._operations:
             return super().attention(qkv, options, mask, dropout)
@@ -78,8 +98,9 @@ class FusedKernels(ReferenceKernels):
         (rows, width, _), handover = parts[0].shape, qkv.handover or NO_HANDOVER
         noise, row_keys = noise_of(dropout, rows)
         size = options.sizes(sum(part.shape[-1] for part in parts))[0] // options.heads
-        settings = attention.Settings(options.heads, options.kv_heads, size, options.scale, mask.causal, noise)
-        fits_whole = width <= attention.WIDEST_ROW and size <= attention.WIDEST_HEAD
+        window = mask.window if mask.window and mask.window < width else None
+        settings = attention.Settings(options.heads, options.kv_heads, size, options.scale, mask.causal, noise, window)
+        fits_whole = width <= attention.WIDEST_ROW and size <= attention.WIDEST_HEAD and not window
         operation = _whole_rows if fits_whole and options.position_bias is None else _in_blocks
         differentiable = operation(self._launch, settings, len(parts), handover)
         biases = bias_or_zeros(qkv.biases, settings.all_three)
@@ -196,7 +217,7 @@ def _whole_rows(launch: Launcher, settings: attention.Settings, count: int, hand
 def _in_blocks(launch: Launcher, settings: attention.Settings, count: int, handover: Handover) -> Any:
     def forward(amax: Tensor | None, _biases: Tensor, position_bias: Tensor | None, *tensors: Tensor) -> Any:
         projections, labels = tensors[:count], tensors[count:]
-        key_spans = visible_spans(labels[0], labels[1])
+        key_spans = visible_spans(labels[0], labels[1], settings.window)
         context, log_totals = launch(long_attention.forward(settings, projections, labels, position_bias, key_spans))
         return (context,), (amax, projections, labels, position_bias, key_spans, context, log_totals)
 
@@ -204,7 +225,7 @@ def _in_blocks(launch: Launcher, settings: attention.Settings, count: int, hando
         amax, projections, labels, position_bias, key_spans, context, log_totals = saved
         products = ops.reshape(to_float32(upstream) * to_float32(context), (*context.shape[:2], settings.heads, -1))
         overlaps = ops.transpose(ops.sum(products, axis=-1), (0, 2, 1))
-        others = (key_spans, visible_spans(labels[1], labels[0]), log_totals, overlaps, upstream)
+        others = (key_spans, visible_spans(labels[1], labels[0], settings.window), log_totals, overlaps, upstream)
         fp8 = handover.of_gradients(amax)
         *gradients, sums, d_bias = launch(
             long_attention.backward(settings, projections, labels, position_bias, others, fp8)
@@ -216,7 +237,7 @@ def _in_blocks(launch: Launcher, settings: attention.Settings, count: int, hando
     return bridge.with_gradient(forward, backward)
 
 
-def visible_spans(own_segments: Tensor, other_segments: Tensor) -> Tensor:
+def visible_spans(own_segments: Tensor, other_segments: Tensor, window: int | None = None) -> Tensor:
     """[rows, blocks, 2]: for each block of one side, the start and end of the other side's positions in its segments.
 
     Every layer asks for the same spans, and XLA works them out once.
@@ -227,5 +248,8 @@ def visible_spans(own_segments: Tensor, other_segments: Tensor) -> Tensor:
     own = ops.concatenate([own, ops.broadcast_to(own[:, -1:], (rows, -width % block))], axis=1)
     own, other, positions = ops.reshape(own, (rows, -1, block)), other[:, None, :], ops.arange(width, dtype="int32")
     is_seen = ops.logical_and(other >= ops.min(own, -1, keepdims=True), other <= ops.max(own, -1, keepdims=True))
+    if window:
+        offsets = positions - ops.arange(0, width, block, dtype="int32")[:, None]
+        is_seen = ops.logical_and(is_seen, ops.logical_and(offsets > -window, offsets < block + window - 1))
     starts, ends = ops.min(ops.where(is_seen, positions, width), -1), ops.max(ops.where(is_seen, positions + 1, 0), -1)
     return ops.stack([starts, ends], axis=-1)

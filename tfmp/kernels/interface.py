@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tfmp.kernels.fp8 import AmaxHistory
 
 Tensor = Any
@@ -45,6 +47,7 @@ class AttentionMask:
     query_segments: Tensor
     key_segments: Tensor
     causal: bool = False
+    window: int | None = None  # with `causal`, it sees only this many keys, its own among them
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,14 @@ class NormWeights:
     beta: Tensor | None  # without it, this is the RMS norm, which subtracts no mean
     epsilon: float
     name: str = ""
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotary positions (Su et al., 2021). Value i of a head turns with value i + half, as in `transformers`."""
+
+    frequencies: np.ndarray  # float32 [half a head], in radians a position
+    norms: tuple[NormWeights, ...] = ()  # the RMS norms that each head of queries, and of keys, gets first
 
 
 @dataclass(frozen=True)
@@ -158,6 +169,10 @@ class Kernels(ABC):
     @abstractmethod
     def project_qkv(self, inputs: Projections, options: AttentionOptions) -> QKV:
         """Quicker than `projection`, where the result goes to `attention` untouched. Nothing else may read it."""
+
+    @abstractmethod
+    def rotate(self, projected: Tensor, positions: Tensor, rotary: Rotary, options: AttentionOptions) -> QKV:
+        """From the queries, the keys and the values side by side. The values stay as they are."""
 
     @abstractmethod
     def attention(self, qkv: QKV, options: AttentionOptions, mask: AttentionMask, dropout: Dropout | None) -> Tensor:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from tfmp.kernels.bridges import bridge
@@ -17,6 +18,7 @@ from tfmp.kernels.interface import (
     NormWeights,
     OutputWeights,
     Projections,
+    Rotary,
     Tensor,
 )
 from tfmp.kernels.output_layer import smoothed_loss
@@ -90,6 +92,11 @@ class ReferenceKernels(Kernels):
                 projected.append(product if is_key else add_bias(product, bias))
         return QKV(projected, is_prepared=True)
 
+    def rotate(self, projected: Tensor, positions: Tensor, rotary: Rotary, options: AttentionOptions) -> QKV:
+        *turning, value = split_columns(projected, options.sizes(projected.shape[-1]))
+        norms, angles = rotary.norms or (None, None), angles_of(positions, rotary)
+        return QKV([*(_turned(x, angles, norm) for x, norm in zip(turning, norms, strict=True)), value])
+
     def attention(self, qkv: QKV, options: AttentionOptions, mask: AttentionMask, dropout: Dropout | None) -> Tensor:
         query, key, value = _three_parts(qkv, options)
         if not qkv.is_prepared:
@@ -121,6 +128,20 @@ def _positions_first(dropout: Dropout | None) -> Dropout | None:
     return dropout and replace(dropout, row_axis=1)
 
 
+def angles_of(positions: Tensor, rotary: Rotary) -> Tensor:
+    """[rows, positions, half a head]."""
+    return to_float32(positions)[:, :, None] * rotary.frequencies
+
+
+def _turned(x: Tensor, angles: Tensor, norm: NormWeights | None) -> Tensor:
+    """In float32."""
+    half, angles = angles.shape[-1], angles[:, :, None, None]
+    heads = ops.reshape(to_float32(x), (*shape_of(x)[:2], x.shape[-1] // (2 * half), 2 * half))
+    pairs = ops.reshape(normalize(heads, norm) if norm else heads, (*shape_of(heads)[:3], 2, half))
+    turned = pairs * ops.cos(angles) + ops.flip(pairs, axis=3) * (ops.sin(angles) * np.array([[-1], [1]], np.float32))
+    return ops.cast(ops.reshape(turned, shape_of(x)), x.dtype)
+
+
 def _three_parts(qkv: QKV, options: AttentionOptions) -> list[Tensor]:
     *apart, last = qkv.parts
     sizes = options.sizes(sum(part.shape[-1] for part in qkv.parts))[len(apart) :]
@@ -141,6 +162,8 @@ def visible_pairs(mask: AttentionMask) -> Tensor:
     if not mask.causal:
         return visible
     positions = ops.arange(shape_of(mask.key_segments)[1], dtype="int32")
+    if mask.window:
+        visible = ops.logical_and(visible, positions[:, None] < positions[None, :] + mask.window)
     return ops.logical_and(visible, positions[:, None] >= positions[None, :])
 
 

@@ -15,6 +15,10 @@ def waves(size: int, layout: str) -> tuple[np.ndarray, np.ndarray, int]:
     return np.tile(frequencies, 2), np.arange(size) >= half, {"concatenated": 1, "marian": 0, "m2m_100": 2}[layout]
 
 
+def rotary_frequencies(head_size: int, base: float) -> np.ndarray:
+    return base ** (-np.arange(head_size // 2) / (head_size // 2))
+
+
 def position_table(length: int, size: int, layout: str) -> np.ndarray:
     frequencies, is_cosine, first = waves(size, layout)
     angles = np.arange(first, first + length)[:, None] * frequencies

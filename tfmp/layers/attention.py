@@ -1,6 +1,7 @@
 """The attention blocks. They own the projections, the rotary positions and the cache. Kernels start at q, k and v."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,23 +9,11 @@ from keras import ops
 
 from tfmp.config import ModelConfig
 from tfmp.kernels.bridges import bridge
-from tfmp.kernels.interface import QKV, AttentionMask, AttentionOptions, Tensor
+from tfmp.kernels.interface import QKV, AttentionMask, AttentionOptions, Rotary, Tensor
+from tfmp.kernels.sinusoids import rotary_frequencies
 from tfmp.kernels.tensors import shape_of, split_columns, to_float32
-from tfmp.layers.context import DecodeSizes, DecodeState, Rows, Step
+from tfmp.layers.context import INFERENCE, DecodeSizes, DecodeState, Rows, Step
 from tfmp.layers.stack import Block
-
-
-def rotate(x: Tensor, positions: Tensor, head_size: int, base: float) -> Tensor:
-    """Rotary positions (Su et al., 2021) on [rows, positions, heads * head_size], in float32.
-
-    Value i of a head turns with value i + head_size / 2, as in the Llama of `transformers`.
-    """
-    half = head_size // 2
-    frequencies = (base ** (-np.arange(half) / half)).astype(np.float32)
-    angles = to_float32(positions)[:, :, None, None, None] * frequencies
-    pairs = ops.reshape(to_float32(x), (*shape_of(x)[:2], x.shape[-1] // head_size, 2, half))
-    turned = pairs * ops.cos(angles) + ops.flip(pairs, axis=3) * (ops.sin(angles) * np.array([[-1], [1]], np.float32))
-    return ops.cast(ops.reshape(turned, shape_of(x)), x.dtype)
 
 
 class _Attention(Block):
@@ -40,17 +29,22 @@ class _Attention(Block):
         return kernels.projection(context, self.last.values(), biased=False)
 
     def attend_by_matmuls(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-        """Keys and values are [sentences, key-value heads, positions, width].
+        """Keys and values are [sentences, key-value heads, positions, width]."""
+        weights = ops.cast(ops.softmax(self.scores(query, key) + bias), query.dtype)
+        return self.last(self.weighted_sums(weights, value), biased=False)
 
-        The beams and the heads of a group are the queries, so neither is copied.
-        """
+    def scores(self, query: Tensor, key: Tensor) -> Tensor:
+        """[sentences, heads, beams, positions]. The beams and a group's heads are the queries, so no key is copied."""
         (sentences, beams, _), heads, kv_heads = shape_of(query), self.options.heads, self.options.kv_heads
         in_groups = (sentences, beams, kv_heads, heads // kv_heads, self.settings.head_width)
         scores = ops.einsum("sqhgd,shkd->shgqk", ops.reshape(query * self.options.scale, in_groups), key)
-        by_head = ops.reshape(scores, (sentences, heads, beams, shape_of(key)[2]))
-        weights = ops.cast(ops.softmax(to_float32(by_head) + bias), query.dtype)
-        context = ops.einsum("shgqk,shkd->sqhgd", ops.reshape(weights, shape_of(scores)), value)
-        return self.last(ops.reshape(context, shape_of(query)), biased=False)
+        return to_float32(ops.reshape(scores, (sentences, heads, beams, shape_of(key)[2])))
+
+    def weighted_sums(self, weights: Tensor, value: Tensor) -> Tensor:
+        (sentences, heads, beams, positions), kv_heads = shape_of(weights), self.options.kv_heads
+        in_groups = ops.reshape(weights, (sentences, kv_heads, heads // kv_heads, beams, positions))
+        context = ops.einsum("shgqk,shkd->sqhgd", in_groups, value)
+        return ops.reshape(context, (sentences, beams, self.settings.attention_size))
 
     def split_heads(self, x: Tensor) -> Tensor:
         width = self.settings.head_width
@@ -59,51 +53,73 @@ class _Attention(Block):
     def entry_names(self) -> tuple[str, str]:
         return f"{self.name}.key", f"{self.name}.value"
 
+    def start_source(self, state: DecodeState, sizes: DecodeSizes) -> None:
+        shape = (sizes.sentences, self.options.kv_heads, sizes.width, self.settings.head_width)
+        state.source.update({name: ops.zeros(shape, self.compute_dtype) for name in self.entry_names()})
+
+    def source_entries(self, key_and_value: Sequence[Tensor]) -> dict[str, Tensor]:
+        parts = zip(self.entry_names(), key_and_value, strict=True)
+        return {name: ops.transpose(self.split_heads(part), (0, 2, 1, 3)) for name, part in parts}
+
     def attention_flops(self, width: int) -> int:
         return 4 * width * self.settings.attention_size
 
 
 class SelfAttention(_Attention):
     input_role = "qkv"
+    window: int | None = None
 
     def __init__(self, name: str, policy: str, config: ModelConfig, causal: bool) -> None:
         super().__init__(name, policy, config)
         self.causal = causal
         self.qkv = self.new_dense("qkv", config.hidden_size, (config.attention_size, config.key_size, config.key_size))
 
-    def call(self, x: Tensor, rows: Rows) -> Tensor:
-        if self.settings.rotary_theta:
-            qkv = QKV(self._positioned(rows.run.kernels.projection(x, self.qkv.values()), rows.positions))
-        else:
-            qkv = rows.run.kernels.project_qkv([(x, self.qkv.values())], self.options)
-        return self.attend_rows(qkv, AttentionMask(rows.segments, rows.segments, self.causal), rows, rows.position_bias)
+    def rotary(self) -> Rotary | None:
+        theta = self.settings.rotary_theta
+        return Rotary(rotary_frequencies(self.settings.head_width, theta).astype(np.float32)) if theta else None
 
-    def _positioned(self, projected: Tensor, positions: Tensor) -> list[Tensor]:
-        """The query, the key and the value, with rotary positions if the model has them."""
-        query, key, value = split_columns(projected, self.options.sizes(projected.shape[-1]))
-        if theta := self.settings.rotary_theta:
-            query, key = (rotate(x, positions, self.settings.head_width, theta) for x in (query, key))
-        return [query, key, value]
+    def call(self, x: Tensor, rows: Rows) -> Tensor:
+        mask = AttentionMask(rows.segments, rows.segments, self.causal, self.window)
+        return self.attend_rows(self.project(x, rows), mask, rows, rows.position_bias)
+
+    def project(self, x: Tensor, rows: Rows) -> QKV:
+        kernels = rows.run.kernels
+        if rotary := self.rotary():
+            return kernels.rotate(kernels.projection(x, self.qkv.values()), rows.positions, rotary, self.options)
+        return kernels.project_qkv([(x, self.qkv.values())], self.options)
 
     def start(self, state: DecodeState, sizes: DecodeSizes) -> None:
         shape = (sizes.sentences * self.options.kv_heads * sizes.capacity * sizes.beams, self.settings.head_width)
         state.cache.update({name: bridge.new_cache(shape, self.compute_dtype) for name in self.entry_names()})
 
     def decode(self, x: Tensor, step: Step) -> Tensor:
-        query, key, value = self._positioned(self.qkv(x), step.positions[:, None])
+        query = self.write_cache(x, step.positions, step)
+        if step.past_rows is not None:
+            key, value = (bridge.get_rows(step.state.cache[name], step.past_rows) for name in self.entry_names())
+            return self._attend_by_sums(query, key, value, step.cache_bias)
+        key, value = self.read_cache(step)
+        return self.attend_by_matmuls(query, key, value, step.cache_bias)
+
+    def write_cache(self, x: Tensor, positions: Tensor, step: Step) -> Tensor:
+        """Returns the query."""
+        projected = self.qkv(x)
+        if rotary := self.rotary():
+            query, key, value = INFERENCE.kernels.rotate(projected, positions[:, None], rotary, self.options).parts
+        else:
+            query, key, value = split_columns(projected, self.options.sizes(projected.shape[-1]))
         both = ops.concatenate([key, value], axis=-1)
         # Later sentences take over this slot, and a mask cannot hide an infinity. A NaN query reports it instead.
         is_finite = ops.all(ops.isfinite(both), axis=-1, keepdims=True)
         query, new_entries = ops.where(is_finite, query, math.nan), ops.split(ops.where(is_finite, both, 0), 2, axis=-1)
-        heads, width, cache = self.options.kv_heads, self.settings.head_width, step.state.cache
+        cache, width = step.state.cache, self.settings.head_width
         for name, new in zip(self.entry_names(), new_entries, strict=True):
             cache[name] = bridge.write_cache(cache[name], step.cache_rows, ops.reshape(new, (-1, width)))
-        if step.past_rows is not None:
-            key, value = (bridge.get_rows(cache[name], step.past_rows) for name in self.entry_names())
-            return self._attend_by_sums(query, key, value, step.cache_bias)
-        shape = (step.sizes.sentences, heads, step.sizes.capacity * step.sizes.beams, width)
-        key, value = (ops.reshape(cache[name], shape) for name in self.entry_names())
-        return self.attend_by_matmuls(query, key, value, step.cache_bias)
+        return query
+
+    def read_cache(self, step: Step) -> list[Tensor]:
+        sizes = step.sizes
+        shape = (sizes.sentences, self.options.kv_heads, sizes.capacity * sizes.beams, self.settings.head_width)
+        return [ops.reshape(step.state.cache[name], shape) for name in self.entry_names()]
 
     def _attend_by_sums(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
         """Keys and values are [sentences, heads, beams, positions, width].
@@ -148,12 +164,10 @@ class CrossAttention(_Attention):
         return self.attend_rows(qkv, AttentionMask(rows.segments, rows.memory_segments), rows)
 
     def start(self, state: DecodeState, sizes: DecodeSizes) -> None:
-        shape = (sizes.sentences, self.options.kv_heads, sizes.width, self.settings.head_width)
-        state.source.update({name: ops.zeros(shape, self.compute_dtype) for name in self.entry_names()})
+        self.start_source(state, sizes)
 
     def read_source(self, memory: Tensor) -> dict[str, Tensor]:
-        parts = zip(self.entry_names(), ops.split(self.key_value(memory), 2, axis=-1), strict=True)
-        return {name: ops.transpose(self.split_heads(part), (0, 2, 1, 3)) for name, part in parts}
+        return self.source_entries(ops.split(self.key_value(memory), 2, axis=-1))
 
     def decode(self, x: Tensor, step: Step) -> Tensor:
         key, value = (step.state.source[name] for name in self.entry_names())

@@ -13,7 +13,7 @@ from tfmp.config.schema import LoraConfig
 from tfmp.kernels.interface import Adapter, DenseWeights, NormWeights, Tensor
 from tfmp.layers.context import INFERENCE, Pass
 from tfmp.layers.lora import factor_specs, new_rows_name
-from tfmp.layers.weights import WeightSpec, glorot_uniform, ones
+from tfmp.layers.weights import WeightSpec, glorot_uniform, ones, zeros
 
 
 def add_weight(layer: keras.layers.Layer, name: str, spec: WeightSpec) -> Any:
@@ -67,14 +67,16 @@ class Dense(NamedLayer):
 
 
 class Norm(NamedLayer):
-    def __init__(self, name: str, policy: str, config: ModelConfig) -> None:
+    def __init__(self, name: str, policy: str, config: ModelConfig, size: int | None = None) -> None:
         super().__init__(name, policy)
-        self.gamma = self.new_weight("gamma", WeightSpec((config.hidden_size,), ones))
-        self.beta = self.new_weight("beta", WeightSpec((config.hidden_size,))) if config.norm_type == "layer" else None
+        shape, self._is_offset = (size or config.hidden_size,), config.has_offset_norms
+        self.gamma = self.new_weight("gamma", WeightSpec(shape, zeros if self._is_offset else ones))
+        self.beta = self.new_weight("beta", WeightSpec(shape)) if config.norm_type == "layer" else None
         self.epsilon = config.norm_epsilon
 
     def values(self) -> NormWeights:
-        return NormWeights(self.gamma.value, None if self.beta is None else self.beta.value, self.epsilon, self.name)
+        gamma = self.gamma.value + 1 if self._is_offset else self.gamma.value
+        return NormWeights(gamma, None if self.beta is None else self.beta.value, self.epsilon, self.name)
 
 
 class Embedding(NamedLayer):

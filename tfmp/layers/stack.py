@@ -60,6 +60,10 @@ class Block(NamedLayer):
         """This block's entries of `DecodeState.source`."""
         return {}
 
+    def read_prompt(self, x: Tensor, rows: Rows, entries: dict[str, Tensor]) -> Tensor:
+        """As `call`, in a model that has no encoder. It adds this block's `entries` of `DecodeState.source`."""
+        return self(x, rows=rows)
+
     def decode(self, x: Tensor, step: Step) -> Tensor:
         raise NotImplementedError
 
@@ -115,6 +119,11 @@ class Stack(NamedLayer):
 
     def decode(self, x: Tensor, step: Step) -> Tensor:
         return self._run(x, INFERENCE, lambda block, inputs: block.decode(inputs, step))
+
+    def read_prompts(self, x: Tensor, rows: Rows) -> dict[str, Tensor]:
+        entries: dict[str, Tensor] = {}
+        self._run(x, INFERENCE, lambda block, inputs: block.read_prompt(inputs, rows, entries))
+        return entries
 
     def norm_neighbours(self) -> dict[str, Neighbours]:
         lasts = [block.last.name if block.input_role else None for block in self.blocks]

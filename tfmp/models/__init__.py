@@ -9,10 +9,11 @@ from types import ModuleType
 from typing import Any
 
 from tfmp.config.model import FeedForwardConfig, ModelConfig
+from tfmp.models.causal_lm.config import CausalLM
 from tfmp.models.lstm.config import LSTM
 from tfmp.models.transformer.config import Transformer
 
-__all__ = ["LSTM", "FeedForwardConfig", "ModelConfig", "Transformer"]
+__all__ = ["LSTM", "CausalLM", "FeedForwardConfig", "ModelConfig", "Transformer"]
 
 
 def __getattr__(name: str) -> Any:

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, ValidationInfo, field_validator
 
 from tfmp.config.families import BUILT_IN, find_family
 from tfmp.config.model import ModelConfig
@@ -21,6 +21,9 @@ from tfmp.errors import InputError
 _BLOCK_VALUES = 2**22
 Model = TypeVar("Model", bound=ModelConfig)
 T = TypeVar("T")
+ActivationName = Literal["relu", "gelu", "silu", "swish", "gelu_pytorch_tanh", "gelu_new"]
+ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "silu": "swish", "swish": "swish"}
+ACTIVATIONS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new"), "gelu_tanh")
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,15 @@ class TokenizerConfig(HuggingFaceFile):
     language_codes: str | None = None  # M2M-100's
     src_lang: str | None = None  # these two are those of any model that is told its languages
     tgt_lang: str | None = None
+    tfmp_prompt: str | None = None  # which an export keeps
     separate_vocabs: bool = False  # this and the rest are Marian's
     source_lang: str | None = None
     target_lang: str | None = None
+
+    @field_validator("unk_token", "eos_token", "pad_token", mode="before")
+    @classmethod
+    def _allow_null(cls, sign: Any, info: ValidationInfo) -> Any:
+        return cls.model_fields[str(info.field_name)].default if sign is None else sign
 
     @classmethod
     def of(cls, folder: Path) -> "TokenizerConfig":
@@ -112,6 +121,10 @@ def read_json(path: Path, kind: type[T], if_missing: T | None = None) -> T:
         json.dumps(content, ensure_ascii=False).encode()  # which refuses half of a surrogate pair
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}). Correct it, or download it again.") from error
+    return validated(content, kind, path)
+
+
+def validated(content: Any, kind: type[T], path: Path) -> T:
     try:
         return TypeAdapter(kind).validate_python(content)
     except ValidationError as error:
@@ -141,13 +154,19 @@ class Weight:
     copies: tuple[str, ...] = ()  # other names under which a checkpoint may hold a tied table
     is_transposed: bool = False  # a linear layer's matrix is [outputs, inputs] there
     token_axis: int | None = None  # of `shape`, if it has an entry for each token; tfmp's has those first, and padded
+    outputs: tuple[int, ...] = ()  # the first size of each, in place of `shape`'s, where they may differ
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        sizes = self.outputs or self.shape[:1] * len(self.hf)
+        return {name: (size, *self.shape[1:]) for name, size in zip(self.hf, sizes, strict=True)}
 
     @property
     def our_shape(self) -> tuple[int, ...]:
         if self.token_axis is not None:
             return (padded_vocabulary(self.shape[self.token_axis]), *self.shape[self.token_axis + 1 :])
-        *first, last = self.shape[::-1] if self.is_transposed else self.shape
-        return (*first, last * len(self.hf))
+        parts = [shape[::-1] if self.is_transposed else shape for shape in self.shapes.values()]
+        return (*parts[0][:-1], sum(part[-1] for part in parts))
 
     def joined(self, parts: Sequence[StoredTensor]) -> Iterator[np.ndarray]:
         """A few rows at a time."""
@@ -161,13 +180,16 @@ class Weight:
     def split(self, whole: np.ndarray) -> list[np.ndarray]:
         if self.token_axis is not None:
             return [whole[: self.shape[self.token_axis]].reshape(self.shape)]
-        return [part.T if self.is_transposed else part for part in np.split(whole, len(self.hf), axis=-1)]
+        parts = np.split(whole, np.cumsum(self.outputs[:-1]) if len(self.outputs) > 1 else len(self.hf), axis=-1)
+        return [part.T if self.is_transposed else part for part in parts]
 
 
-def dense(ours: str, hf: Sequence[str], inputs: int, outputs: int, model: ModelConfig) -> Iterator[Weight]:
-    yield Weight(f"{ours}.kernel", tuple(f"{name}.weight" for name in hf), (outputs, inputs), is_transposed=True)
-    if model.bias:
-        yield Weight(f"{ours}.bias", tuple(f"{name}.bias" for name in hf), (outputs,))
+def dense(ours: str, hf: Sequence[str], inputs: int, outputs: int | tuple[int, ...], bias: bool) -> Iterator[Weight]:
+    sizes = (outputs,) * len(hf) if isinstance(outputs, int) else outputs
+    matrices, biases = (tuple(f"{name}.{kind}" for name in hf) for kind in ("weight", "bias"))
+    yield Weight(f"{ours}.kernel", matrices, (sizes[0], inputs), is_transposed=True, outputs=sizes)
+    if bias:
+        yield Weight(f"{ours}.bias", biases, sizes[:1], outputs=sizes)
 
 
 def norm(ours: str, hf: str, model: ModelConfig) -> Iterator[Weight]:
@@ -180,8 +202,8 @@ def attention(ours: str, hf: Sequence[str], model: ModelConfig) -> Iterator[Weig
     """`theirs` are the layers of the query, the key, the value and the output."""
     parts = {"qkv": hf[:3]} if ours.endswith("self_attention") else {"query": hf[:1], "key_value": hf[1:3]}
     for role, names in parts.items():
-        yield from dense(f"{ours}.{role}", names, model.hidden_size, model.attention_size, model)
-    yield from dense(f"{ours}.output", hf[3:], model.attention_size, model.hidden_size, model)
+        yield from dense(f"{ours}.{role}", names, model.hidden_size, model.attention_size, model.bias)
+    yield from dense(f"{ours}.output", hf[3:], model.attention_size, model.hidden_size, model.bias)
 
 
 def tables(names: Mapping[str, Sequence[str]], model: ModelConfig, vocabulary: Vocabulary) -> Iterator[Weight]:

@@ -28,11 +28,13 @@ from tfmp.precisions import PRECISIONS
 # In `DecodeState.hypotheses`: for each position, the beam whose slot of the cache this hypothesis descends from,
 # counted from 1. Reordering these numbers takes the place of reordering the cache.
 _ANCESTORS = "ancestors"
-_SOURCE_BIAS = "bias"  # in `DecodeState.source`
+SOURCE_BIAS = "bias"  # in `DecodeState.source`
 
 
 @keras.saving.register_keras_serializable(package="tfmp")
 class TranslationModel(keras.Model):
+    target_capacity: int | None = None  # if the targets fill no more of any row, the rest gets no logits
+
     def __init__(
         self,
         settings: ModelConfig,
@@ -58,13 +60,18 @@ class TranslationModel(keras.Model):
             layers = build_layers(settings, name, policy).values()
             return Stack(name, policy, settings, [block for layer in layers for block in layer])
 
-        self.encoder, self.decoder = stack("encoder"), stack("decoder")
+        self.encoder: Any = None if settings.is_decoder_only else stack("encoder")
+        self.decoder = stack("decoder")
         self.built = True
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return [stack for stack in (self.encoder, self.decoder) if stack is not None]
 
     def add_adapters(self, train: TrainConfig) -> None:
         assert train.lora is not None
         chosen = adapted_blocks(self.settings, train)
-        for block in (*self.encoder.blocks, *self.decoder.blocks):
+        for block in (block for stack in self.stacks for block in stack.blocks):
             if block.name in chosen:
                 block.add_adapters(train.lora)
         tables = (self.source_embedding, self.target_embedding, self.output_embedding)
@@ -98,7 +105,7 @@ class TranslationModel(keras.Model):
         return sorted(name.rpartition(".")[0] for name, spec in self.weight_specs().items() if spec.is_dense_matrix)
 
     def norm_neighbours(self) -> dict[str, Neighbours]:
-        return self.encoder.norm_neighbours() | self.decoder.norm_neighbours()
+        return {name: pair for stack in self.stacks for name, pair in stack.norm_neighbours().items()}
 
     def loss_of(
         self,
@@ -116,16 +123,17 @@ class TranslationModel(keras.Model):
             token_weight = token_weight / 2
         kernels = kernels.with_row_keys(dropout_keys)
         hidden, output = self._hidden(rows, Pass(kernels, dropout_keys, recompute)), self.output_layer()
-        weights = to_float32(_plane(rows, Plane.TARGET_SEGMENTS) > 0) * token_weight
-        loss = kernels.loss(hidden, output, _plane(rows, Plane.TARGET_IDS), weights, smoothing)
+        labels, segments, _ = self._targets(rows)
+        weights = to_float32(segments > 0) * token_weight
+        loss = kernels.loss(hidden, output, labels, weights, smoothing)
         return loss + rdrop.disagreement(hidden, output, weights * rdrop_weight) if rdrop_weight else loss
 
     def score(self, rows: Tensor) -> Tensor:
         """Each target token's log-probability [rows, width], and 0 for padding."""
-        labels = _plane(rows, Plane.TARGET_IDS)
+        labels, segments, _ = self._targets(rows)
         everything = log_probabilities(self._hidden(rows, INFERENCE), self.output_layer())
         chosen = ops.take_along_axis(everything, ops.reshape(labels, (-1, 1)), axis=1)
-        return ops.where(_plane(rows, Plane.TARGET_SEGMENTS) > 0, ops.reshape(chosen, tuple(labels.shape)), 0.0)
+        return ops.where(segments > 0, ops.reshape(chosen, tuple(labels.shape)), 0.0)
 
     def call(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """Log-probabilities [sentences, length, vocabulary] of each target token, given those before it.
@@ -146,7 +154,7 @@ class TranslationModel(keras.Model):
     def start_decoding(self, sizes: DecodeSizes) -> DecodeState:
         """All zeros, until `read_sources` fills a sentence's rows."""
         state = DecodeState(
-            source={_SOURCE_BIAS: ops.zeros((sizes.sentences, sizes.width), "float32")},
+            source={SOURCE_BIAS: ops.zeros((sizes.sentences, sizes.width), "float32")},
             cache={},
             hypotheses={_ANCESTORS: ops.zeros((sizes.sentences, sizes.beams, sizes.capacity), "int32")},
         )
@@ -157,7 +165,7 @@ class TranslationModel(keras.Model):
     def read_sources(self, source_ids: Tensor) -> dict[str, Tensor]:
         """Rows of `DecodeState.source`, for sentences that are padded with -1."""
         source = unpacked(source_ids)
-        memory, entries = self.encode(source, INFERENCE), {_SOURCE_BIAS: ops.where(source[1] > 0, 0.0, MASKED)}
+        memory, entries = self.encode(source, INFERENCE), {SOURCE_BIAS: ops.where(source[1] > 0, 0.0, MASKED)}
         for block in self.decoder.blocks:
             entries |= block.read_source(memory)
         return entries
@@ -182,7 +190,7 @@ class TranslationModel(keras.Model):
             sizes,
             state,
             positions,
-            source_bias=state.source[_SOURCE_BIAS][:, None, None, :],
+            source_bias=state.source[SOURCE_BIAS][:, None, None, :],
             cache_rows=cache_rows(positions, sizes, kv_heads),
             cache_bias=ops.reshape(bias, (*shape_of(bias)[:3], sizes.capacity * bias.shape[-1])),
             past_rows=past_rows(ancestors, sizes, heads, kv_heads) if gathers else None,
@@ -207,7 +215,8 @@ class TranslationModel(keras.Model):
 
         flops = {"encoder": 0, "decoder": 0}
         is_trained_below: dict[str, bool] = {}
-        for stack, embedding in ((self.encoder, self.source_embedding), (self.decoder, None)):
+        for stack in self.stacks:
+            embedding = self.source_embedding if stack is self.encoder else None
             table = self.target_embedding if embedding is None else embedding
             is_reached = any(map(trains, (table, stack.position_bias, stack.positions, stack.embedding_norm)))
             for block in stack.blocks:
@@ -221,6 +230,8 @@ class TranslationModel(keras.Model):
             is_trained_below[stack.name] = is_reached or trains(stack.final_norm)
         output = self.target_embedding if self.output_embedding is None else self.output_embedding
         passes = 1 + trains(output) + is_trained_below["decoder"]
+        if self.encoder is None:
+            flops["encoder"] = flops["decoder"]
         flops["decoder"] += 2 * self.target_vocab_size * self.settings.hidden_size * passes
         return float(flops["encoder"]), float(flops["decoder"])
 
@@ -239,10 +250,11 @@ class TranslationModel(keras.Model):
         return cls(stored_model(arguments.pop("settings")), **arguments)
 
     def _hidden(self, rows: Tensor, run: Pass) -> Tensor:
-        source, target = (
-            tuple(_plane(rows, first + offset) for offset in range(3)) for first in (Plane.SOURCE_IDS, Plane.TARGET_IDS)
-        )
-        return self._decode(target, self.encode(source, run), source[1], run)
+        source = side_of(rows, Plane.SOURCE_IDS)
+        return self._decode(self._targets(rows), self.encode(source, run), source[1], run)
+
+    def _targets(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return tuple(plane[:, : self.target_capacity] for plane in side_of(rows, Plane.TARGET_IDS))
 
     def _decode(self, target: tuple[Tensor, ...], memory: Tensor, memory_segments: Tensor, run: Pass) -> Tensor:
         labels, segments, positions = target
@@ -263,13 +275,16 @@ def unpacked(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return ids * segments, segments, ops.arange(shape_of(ids)[1], dtype="int32")[None, :] * segments
 
 
-def _plane(rows: Tensor, plane: int) -> Tensor:
-    return rows[:, int(plane)]
+def side_of(rows: Tensor, first: Plane) -> tuple[Tensor, ...]:
+    """Its ids, segments and positions."""
+    return tuple(rows[:, int(first) + offset] for offset in range(3))
 
 
 def build_model(settings: ModelConfig, vocabulary: Vocabulary, precision: str) -> TranslationModel:
     """A model whose variables hold no memory. Give it values with `using`."""
+    from tfmp.models.causal_lm.model import LanguageModel  # which builds on this module
+
     with keras.StatelessScope(initialize_variables=False):
-        return TranslationModel(
+        return (LanguageModel if settings.is_decoder_only else TranslationModel)(
             settings, vocabulary.source_size, vocabulary.target_size, vocabulary.start_id, PRECISIONS[precision].policy
         )

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tfmp.config import Config
+from tfmp.config import Config, ModelConfig
 from tfmp.engines.choosing import visible_capabilities
 from tfmp.engines.runtime import Runtime
 from tfmp.errors import InputError
@@ -19,8 +19,9 @@ FP8_CASTS = "fp8 casts"  # the one operation with no reference
 
 _FIRST_CAPABILITY = (8, 0)
 _OLDEST_TRITON = "3.7"
-_WIDEST_ROW = 2048  # the reference, with which the kernel is compared first, needs memory by the square of this
-_HEAD_SIZES = (16, 32, 64, 128)
+_WIDEST_ROW = 4096  # the reference, with which the kernel is compared first, needs memory by the square of this
+_HEAD_SIZES = (16, 32, 64, 128, 256)
+_MOST_SCORES = 2**26
 _WIDEST_NORM = 8192
 _FP8_MULTIPLE = 16
 
@@ -72,6 +73,8 @@ def choose_kernels(config: Config, runtime: Runtime, gpu_query: GpuQuery) -> Ker
     operations = ["attention", "norm", "activation", "loss", *([FP8_CASTS] if runtime.precision == "fp8" else [])]
     if config.model.feed_forward is None:
         operations.remove("activation")
+    if config.model.rotary_theta:
+        operations.insert(1, "rotary")
     capabilities = visible_capabilities(gpu_query)[: runtime.replicas] if runtime.device == "gpu" else []
     is_required = config.train.kernels == "fused"
     if obstacle := _obstacle_to_all(config, runtime, capabilities):
@@ -80,6 +83,13 @@ def choose_kernels(config: Config, runtime: Runtime, gpu_query: GpuQuery) -> Ker
         capabilities[0], release(gpu_query.driver_cuda) if gpu_query.driver_cuda else cuda_driver_version()
     )
     return KernelChoice(tuple(operations), dict(config.model.unfused), target, is_required).without(_misfits(config))
+
+
+def with_heads_compared(model: ModelConfig, width: int) -> ModelConfig:
+    """As many whole groups of heads as the reference's attention has memory for, in rows that wide."""
+    group = model.heads // model.key_value_heads
+    kv_heads = min(model.key_value_heads, max(1, _MOST_SCORES // (group * width**2)))
+    return model.model_copy(update={"heads": group * kv_heads, "kv_heads": kv_heads, "head_size": model.head_width})
 
 
 def _obstacle_to_all(config: Config, runtime: Runtime, capabilities: Sequence[tuple[int, int]]) -> str | None:
@@ -112,9 +122,9 @@ def _misfits(config: Config) -> dict[str, str]:
     model, width, misfits = config.model, config.data.max_length, {}
     if width > _WIDEST_ROW:
         misfits["attention"] = f"`data.max_length` is over {_WIDEST_ROW}"
-    elif model.head_width not in _HEAD_SIZES:
+    if model.head_width not in _HEAD_SIZES:
         size = "`model.head_size`" if model.head_size else "`model.hidden_size` / `model.heads`"
-        misfits["attention"] = f"{size} is none of {_HEAD_SIZES}"
+        misfits["attention"] = misfits["rotary"] = f"{size} is none of {_HEAD_SIZES}"
     if model.hidden_size > _WIDEST_NORM:
         misfits["norm"] = f"`model.hidden_size` is over {_WIDEST_NORM}"
     sizes = {"data.max_length": width, "model.hidden_size": model.hidden_size}

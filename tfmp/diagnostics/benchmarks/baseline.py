@@ -10,13 +10,14 @@ from tfmp.config import Config
 from tfmp.data.stream import BatchShape, Cursor
 from tfmp.diagnostics.benchmarks.fingerprint import step_fingerprint
 from tfmp.diagnostics.benchmarks.measuring import Measurement, Request, measure, measure_fitting
+from tfmp.diagnostics.benchmarks.memory import state_bytes
 from tfmp.diagnostics.benchmarks.subject import Step
 from tfmp.diagnostics.benchmarks.workload import Workload
 from tfmp.engines.base import Engine
 from tfmp.engines.runtime import Runtime
 from tfmp.errors import HardwareError, OutOfMemoryError
 from tfmp.files import cache_root, write_atomically
-from tfmp.logs import log
+from tfmp.logs import format_gib, log
 from tfmp.processes.background import in_background
 from tfmp.processes.side_by_side import WHOLE_GPU, SideBySide
 from tfmp.tasks.keras_model.plan import KerasCode
@@ -46,7 +47,11 @@ class Baseline:
         try:
             baseline = self._timing.result()
         except OutOfMemoryError:
-            log.warning("fp32 does not fit even one row at a time, so there is no speed-up to report.")
+            state = format_gib(state_bytes(self._workload))
+            log.warning(
+                "fp32 does not fit even one row at a time, so there is no speed-up to report. Its weights and "
+                f"optimizer alone take {state}."
+            )
             return None
         if baseline["card_was_free"] and not baseline["cached"]:
             write_atomically(self._memo, json.dumps(baseline))

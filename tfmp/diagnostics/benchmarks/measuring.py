@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfmp.data.stream import BatchShape
-from tfmp.diagnostics.benchmarks.memory import predicted_peak
+from tfmp.diagnostics.benchmarks.memory import predicted_peak, state_bytes
 from tfmp.diagnostics.benchmarks.subject import Step, Subject
 from tfmp.diagnostics.benchmarks.workload import Workload
 from tfmp.diagnostics.checks.profile import Profile, profile
@@ -20,6 +20,7 @@ from tfmp.errors import OutOfMemoryError
 from tfmp.hardware.monitor import GpuMonitor, GpuReading
 from tfmp.hardware.nvml import query_gpus
 from tfmp.hardware.peaks import accelerated_precisions
+from tfmp.logs import format_gib
 from tfmp.processes.gpu_lock import MemoryShare
 from tfmp.processes.side_by_side import SideBySide
 
@@ -86,6 +87,11 @@ def sizes_that_may_fit(largest: Workload, processes: SideBySide, margin: float =
 
 def measure_fitting(workload: Workload, request: Request, processes: SideBySide) -> Measurement:
     """In a child process, with smaller micro-batches of the same update if it does not fit."""
+    if (state := state_bytes(workload)) > (processes.largest_pool or state):  # loading it could exhaust the host too
+        raise OutOfMemoryError(
+            f"In {workload.runtime.precision}, the weights and the optimizer alone take {format_gib(state)}, and the "
+            f"GPU has {format_gib(processes.largest_pool or 0)}. `tfmp check` says what would fit."
+        )
     *larger, smallest = sizes_that_may_fit(workload, processes)
     for size in larger:
         with suppress(OutOfMemoryError):

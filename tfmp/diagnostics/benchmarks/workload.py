@@ -68,9 +68,10 @@ class Workload:
         return TaskStep(engine, timed.task(self.dataset()))
 
     def dataset(self) -> Dataset:
+        is_joined, vocabulary = self.config.model.is_decoder_only, self.vocabulary
         if self.cache_folder:
-            return Dataset(open_tokenized(self.cache_folder), self.config.data)
-        return synthetic_dataset(min(self.vocabulary.source_size, self.vocabulary.target_size), self.shape.width)
+            return Dataset(open_tokenized(self.cache_folder), self.config.data, is_joined=is_joined)
+        return synthetic_dataset(min(vocabulary.source_size, vocabulary.target_size), self.shape.width, is_joined)
 
     def with_precision(self, precision: str) -> "Workload":
         """With the reference kernels. fp32 is true fp32, in its sum across replicas too."""

@@ -26,10 +26,11 @@ from tfmp.kernels.interface import (
     Kernels,
     NormWeights,
     OutputWeights,
+    Rotary,
 )
 from tfmp.kernels.reference import ReferenceKernels
-from tfmp.kernels.tensors import split_columns, to_float32
-from tfmp.training.kernel_choice import FP8_CASTS
+from tfmp.kernels.tensors import to_float32
+from tfmp.training.kernel_choice import FP8_CASTS, with_heads_compared
 
 # Relative errors. Rounding alone stays under half of these, and one wrong row or mask is far over them.
 _TOLERANCE, _FP8_TOLERANCE, _FP8_CHAIN_TOLERANCE = 0.03, 0.2, 0.35
@@ -99,7 +100,9 @@ class Cases:
         if operation == FP8_CASTS:
             return [self._feed_forward(in_fp8=True), self._handovers()]
         builders = {"attention": self._attention, "norm": self._norm, "activation": self._feed_forward}
-        return [builders.get(operation, self._loss)()]
+        if operation == "attention" and (window := getattr(self._model, "window", None)) and window < self._width:
+            return [self._attention(), self._attention(window)]
+        return [(builders | {"rotary": self._rotary}).get(operation, self._loss)()]
 
     def _normal(self, *shape: int, scale: float = 1.0) -> np.ndarray:
         return self._generator.standard_normal(shape, np.float32) * np.float32(scale)
@@ -111,9 +114,25 @@ class Cases:
     def _dropout(rate: float, rows: int) -> Dropout | None:
         return Dropout(rate, ops.arange(rows, dtype="int32") * 7919, "case") if rate else None
 
-    def _attention(self) -> Case:
-        """Causal self-attention, whose result is then the query of cross-attention."""
-        model, hidden, width = self._model, self._model.attention_size, self._width
+    def _rotary(self) -> Case:
+        model, generator = self._model, self._generator
+        options = AttentionOptions(model.heads, model.key_value_heads, 1.0)
+        shape = (1, self._width, model.attention_size + 2 * model.key_size)
+        positions = generator.integers(self._width, size=shape[:2], dtype=np.int32)
+        frequencies = generator.random(model.head_width // 2, np.float32)
+
+        def function(kernels: Kernels, x: Tensor, *gammas: Tensor) -> Tensor:
+            rotary = Rotary(frequencies, tuple(NormWeights(gamma, None, model.norm_epsilon) for gamma in gammas))
+            qkv = kernels.rotate(self._narrow(x), ops.convert_to_tensor(positions), rotary, options)
+            return to_float32(ops.concatenate(qkv.parts, axis=-1))
+
+        gammas = [self._normal(model.head_width) for _ in range(2 * getattr(model, "qk_norm", False))]
+        return Case(function, [self._normal(*shape), *gammas], shape)
+
+    def _attention(self, window: int | None = None) -> Case:
+        """Causal self-attention, whose result is then the query of cross-attention if the model has that."""
+        model = with_heads_compared(self._model, self._width)
+        hidden, width = model.attention_size, self._width
         options = AttentionOptions(model.heads, model.key_value_heads, model.attention_scale)
         all_three = hidden + 2 * model.key_size
         # Two rows, since the reference's memory grows with the square of the width: mixed lengths, and one sentence.
@@ -130,13 +149,16 @@ class Cases:
                 for part in (slice(None), slice(hidden), slice(hidden, None))
             )
             biased = replace(options, position_bias=line)
-            if model.rotary_theta:  # the layer then gives the three apart
-                qkv = QKV(split_columns(kernels.projection(x, whole), options.sizes(all_three)))
-            else:
-                qkv = kernels.project_qkv([(x, whole)], options)
-            x = kernels.projection(
-                kernels.attention(qkv, biased, AttentionMask(ids, ids, causal=True), dropout), output
+            qkv = (
+                QKV([kernels.projection(x, whole)])
+                if model.rotary_theta
+                else kernels.project_qkv([(x, whole)], options)
             )
+            x = kernels.projection(
+                kernels.attention(qkv, biased, AttentionMask(ids, ids, True, window), dropout), output
+            )
+            if model.is_decoder_only:
+                return to_float32(x) + to_float32(memory) / 64  # each input needs a gradient to compare
             qkv = kernels.project_qkv([(x, query), (memory, key_value)], options)
             return to_float32(
                 kernels.projection(kernels.attention(qkv, options, AttentionMask(ids, ids), dropout), output)
@@ -190,7 +212,8 @@ class Cases:
 
     def _handovers(self) -> Case:
         """A norm, cross-attention, a norm and the loss: every kernel that hands fp8 to a layer."""
-        model, hidden, size = self._model, self._model.hidden_size, self._model.attention_size
+        model = with_heads_compared(self._model, self._width)
+        hidden, size = model.hidden_size, model.attention_size
         shape, vocab_size = (1, self._width, hidden), 1000
         labels = self._generator.integers(vocab_size, size=shape[:2], dtype=np.int32)
         segments = np.arange(self._width, dtype=np.int32)[None, :] // 8 + 1

@@ -14,7 +14,7 @@ _KNOWN_NAMES = (
     ("tensor cores", r"^(long_)?attention_(forward|backward)$"),  # these two are tfmp's fused kernels
     (
         "memory-bound",
-        r"^((add_norm|relu|smooth)_(forward|backward)|loss_and_gradient|quantize_both_ways|transpose_fp8)$",
+        r"^((add_norm|relu|rotary|smooth)_(forward|backward)|loss_and_gradient|quantize_both_ways|transpose_fp8)$",
     ),
     ("tensor cores", r"MmaTensorOp|_hmma_"),  # in cuDNN's convolutions
     ("memory-bound", r"nhwcToNchw|nchwToNhwc|AddPadding|init_device_workspace|scalePackedTensor|^void tensorflow::"),

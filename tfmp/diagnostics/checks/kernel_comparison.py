@@ -18,7 +18,7 @@ from tfmp.hardware.nvml import GpuQuery
 from tfmp.logs import log
 from tfmp.processes.gpu_lock import MemoryShare
 from tfmp.processes.side_by_side import SideBySide
-from tfmp.training.kernel_choice import FP8_CASTS, KernelChoice, choose_kernels
+from tfmp.training.kernel_choice import FP8_CASTS, KernelChoice, choose_kernels, with_heads_compared
 
 _MEMORY = 3 * 2**29
 _BYTES_A_SCORE = 40  # for the reference's attention, over both rows of its case
@@ -46,7 +46,8 @@ def _verified(choice: KernelChoice, config: Config, runtime: Runtime, processes:
         if set(choice.fused) <= set(json.loads(memo.read_text())):
             return choice
     log.info(f"Comparing the fused {runtime.precision} kernels with their reference on this GPU")
-    scores = config.model.heads * config.data.max_length**2 * ("attention" in choice.fused)
+    width = config.data.max_length
+    scores = with_heads_compared(config.model, width).heads * width**2 * ("attention" in choice.fused)
     try:
         memory = _MEMORY + _BYTES_A_SCORE * scores
         faults = processes.run("the kernels' comparison", memory, find_faults, config, runtime, choice)

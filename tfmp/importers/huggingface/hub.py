@@ -11,6 +11,7 @@ SETTINGS = ("config.json", "generation_config.json")
 TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "spiece.model"),
     *("vocab.json", "target_vocab.json", "source.spm", "target.spm", "merges.txt", "sentencepiece.bpe.model"),
+    *("chat_template.jinja", "chat_template.json"),
 )
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin")

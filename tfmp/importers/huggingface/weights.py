@@ -41,8 +41,8 @@ def converted_weights(
         missing += [name for name in weight.hf if name not in left]
         parts = {name: left.pop(name) for name in weight.hf if name in left}
         for name, part in parts.items():
-            if part.shape != weight.shape:
-                raise refusal(f"has {name} in the shape {part.shape}, and its config.json calls for {weight.shape}")
+            if part.shape != (shape := weight.shapes[name]):
+                raise refusal(f"has {name} in the shape {part.shape}, and its config.json calls for {shape}")
             parts[name] = StoredTensor(part.shape, functools.partial(read_finite, name, part))
         for name, copy in copies.items():
             if name != stored_as and not copy.equals(parts[weight.hf[0]]):

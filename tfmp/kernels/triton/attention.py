@@ -172,6 +172,7 @@ class Settings(NamedTuple):
     scale: float
     causal: bool
     noise: Noise
+    window: int | None = None  # for `long_attention` alone
 
     @property
     def all_three(self) -> int:

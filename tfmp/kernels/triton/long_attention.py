@@ -1,7 +1,7 @@
-"""Attention with a running softmax, for long rows, wide heads and a position bias. `attention.py` has the layout.
+"""Attention with a running softmax, for long rows, wide heads, a window and a position bias.
 
-A program holds one block of positions, and visits only the span of the other side that the block can see. So the cost
-follows the length of the sentences, and not that of the rows in which they are packed.
+`attention.py` has the layout. A program holds one block of positions, and visits only the span of the other side
+that the block can see. So the cost follows the length of the sentences, and not that of their rows.
 """
 
 from collections.abc import Sequence
@@ -30,6 +30,10 @@ from tfmp.kernels.triton.launch import Launch, Shaped, is_kept
 BLOCK = 64
 FORWARD_TILING = {"STEP": 64, "num_warps": 4, "num_stages": 2}
 BACKWARD_TILING = {"STEP": 32, "num_warps": 4, "num_stages": 2}
+# Wider heads than this need smaller steps to fit shared memory, and more warps to hold their sums.
+_WIDE_HEAD = tl.constexpr(128)
+WIDE_FORWARD_TILING = {"STEP": 32, "num_warps": 8, "num_stages": 1}
+WIDE_BACKWARD_TILING = {"STEP": 16, "num_warps": 8, "num_stages": 1}
 _NO_QUERY, _NO_KEY = (
     tl.constexpr(-BLOCK),
     tl.constexpr(-2 * BLOCK),
@@ -48,10 +52,10 @@ def _block_of(WIDTH: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr) -> 
 @triton.jit
 def _scores(
     overlaps: tl.tensor, gaps: tl.tensor, bias: tl.tensor, offsets: tl.tensor,
-    WIDTH: tl.constexpr, SCALE: tl.constexpr, BIASED: tl.constexpr,
+    WIDTH: tl.constexpr, REACH: tl.constexpr, SCALE: tl.constexpr, BIASED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """In base 2. `gaps` are the queries' places less the keys', and `offsets` the keys' positions less the queries'."""
-    is_visible = gaps < 2 * WIDTH
+    is_visible = gaps < REACH
     scores = overlaps * (LOG2_E * SCALE)
     if BIASED:
         scores += tl.load(bias + (WIDTH - 1) + offsets, is_visible, 0.0) * LOG2_E
@@ -65,7 +69,7 @@ def long_attention_forward(
     log_totals: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
-    SCALE: tl.constexpr, GROUP: tl.constexpr, BIASED: tl.constexpr,
+    SCALE: tl.constexpr, GROUP: tl.constexpr, BIASED: tl.constexpr, REACH: tl.constexpr,
 ) -> None:  # fmt: skip
     HIDDEN: tl.constexpr = HEADS * SIZE
     KEY_SIZE: tl.constexpr = HIDDEN // GROUP
@@ -86,7 +90,7 @@ def long_attention_forward(
         value = load_head(values_start, keys, KEY_STRIDE, WIDTH, SIZE)
         gaps = own[:, None] - places(key_segments + row * WIDTH, keys, 0, _NO_KEY, WIDTH)[None, :]
         scores = _scores(
-            tl.dot(query, tl.trans(key)), gaps, bias, keys[None, :] - queries[:, None], WIDTH, SCALE, BIASED
+            tl.dot(query, tl.trans(key)), gaps, bias, keys[None, :] - queries[:, None], WIDTH, REACH, SCALE, BIASED
         )
         raised = tl.maximum(largest, tl.max(scores, 1))
         fading, weights = tl.exp2(largest - raised), tl.exp2(scores - raised[:, None])
@@ -124,7 +128,7 @@ def long_attention_backward(
     d_first: tl.tensor, d_second: tl.tensor, partial_sums: tl.tensor, partial_d_bias: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
-    SCALE: tl.constexpr, GROUP: tl.constexpr, BIASED: tl.constexpr,
+    SCALE: tl.constexpr, GROUP: tl.constexpr, BIASED: tl.constexpr, REACH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A block is taken as keys and then as queries. That scores each pair twice, but needs no atomic sums, whose
     order would differ from run to run."""
@@ -156,7 +160,7 @@ def long_attention_backward(
             d_context = load_head(upstream + at_context, queries, HIDDEN, WIDTH, SIZE)
             gaps = places(query_segments + row * WIDTH, queries, lookahead, _NO_QUERY, WIDTH)[None, :] - own[:, None]
             offsets = positions[:, None] - queries[None, :]
-            scores = _scores(tl.dot(own_key, tl.trans(query)), gaps, bias, offsets, WIDTH, SCALE, BIASED)
+            scores = _scores(tl.dot(own_key, tl.trans(query)), gaps, bias, offsets, WIDTH, REACH, SCALE, BIASED)
             probabilities = tl.exp2(scores - tl.load(log_totals + at_totals + queries, queries < WIDTH, 0.0)[None, :])
             weights = probabilities
             if THRESHOLD:
@@ -173,7 +177,8 @@ def long_attention_backward(
     tl.store(sums + HIDDEN + kv_head * SIZE, 0.0)  # the keys' bias moves all of a query's scores alike
     tl.store(sums + HIDDEN + KEY_SIZE + kv_head * SIZE, tl.sum(d_value, 0))
 
-    # As queries, in square tiles: the upper diagonals of one are then the lower diagonals of the next.
+    # As queries. In square tiles, the upper diagonals of one are the lower diagonals of the next.
+    KEYS: tl.constexpr = BLOCK if BIASED or SIZE <= _WIDE_HEAD else STEP
     for member in range(GROUP):
         head = kv_head * GROUP + member
         at_queries, at_context = row * WIDTH * QUERY_STRIDE + head * SIZE, row * WIDTH * HIDDEN + head * SIZE
@@ -189,14 +194,14 @@ def long_attention_backward(
         lowest_diagonal = begin - block_start - BLOCK + WIDTH - 1
         diagonal = lowest_diagonal
         for start in range(
-            begin, tl.minimum(tl.load(key_spans + 2 * block + 1), block_start + BLOCK + lookahead), BLOCK
+            begin, tl.minimum(tl.load(key_spans + 2 * block + 1), block_start + BLOCK + lookahead), KEYS
         ):
-            keys = start + tl.arange(0, BLOCK)
+            keys = start + tl.arange(0, KEYS)
             key = load_head(second + at_values - KEY_SIZE, keys, KEY_STRIDE, WIDTH, SIZE)
             value = load_head(second + at_values, keys, KEY_STRIDE, WIDTH, SIZE)
             gaps = own[:, None] - places(key_segments + row * WIDTH, keys, 0, _NO_KEY, WIDTH)[None, :]
             offsets = keys[None, :] - positions[:, None]
-            scores = _scores(tl.dot(own_query, tl.trans(key)), gaps, bias, offsets, WIDTH, SCALE, BIASED)
+            scores = _scores(tl.dot(own_query, tl.trans(key)), gaps, bias, offsets, WIDTH, REACH, SCALE, BIASED)
             d_weights = tl.dot(own_d_context, tl.trans(value))
             if THRESHOLD:
                 kept = is_kept(row_key, site, (head * WIDTH + positions[:, None]) * WIDTH, keys[None, :], THRESHOLD)
@@ -221,7 +226,7 @@ def forward(
 ) -> Launch:
     """As `attention.forward`. `key_spans` are the first key that each block of queries sees, and the end of them."""
     inputs = (*_inputs(settings, projections, labels, bias), key_spans)
-    constants = _constants(settings, projections, bias) | FORWARD_TILING
+    constants = _constants(settings, projections, bias, FORWARD_TILING, WIDE_FORWARD_TILING)
     programs = _blocks(projections) * settings.heads
     return Launch(long_attention_forward, programs, inputs, results_of(settings, projections), constants)
 
@@ -245,7 +250,7 @@ def backward(
         blocks * settings.kv_heads,
         (*_inputs(settings, projections, labels, bias), *others, *scale_inputs(fp8)),
         (*gradient_outputs(settings, projections, blocks, fp8), d_bias),
-        _constants(settings, projections, bias) | BACKWARD_TILING,
+        _constants(settings, projections, bias, BACKWARD_TILING, WIDE_BACKWARD_TILING),
     )
 
 
@@ -254,8 +259,11 @@ def _blocks(projections: Sequence[Tensor]) -> int:
     return rows * triton.cdiv(width, BLOCK)
 
 
-def _constants(settings: Settings, projections: Sequence[Tensor], bias: Tensor | None) -> dict[str, Any]:
-    return layout_constants(settings, projections) | {"BLOCK": BLOCK, "BIASED": bias is not None}
+def _constants(
+    settings: Settings, projections: Sequence[Tensor], bias: Tensor | None, *tilings: dict[str, int]
+) -> dict[str, Any]:
+    own = {"BLOCK": BLOCK, "BIASED": bias is not None, "REACH": settings.window or 2 * projections[0].shape[1]}
+    return layout_constants(settings, projections) | own | tilings[settings.head_size > _WIDE_HEAD.value]
 
 
 def _inputs(

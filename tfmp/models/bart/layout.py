@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from tfmp.config.keys import Size
 from tfmp.data.tokenizer import Tokenizers, Vocabulary
@@ -10,6 +10,8 @@ from tfmp.errors import InputError
 from tfmp.kernels.sinusoids import UNUSED_POSITIONS
 from tfmp.logs import log
 from tfmp.models.huggingface import (
+    ACTIVATIONS,
+    ActivationName,
     Converter,
     HuggingFaceFile,
     Stored,
@@ -32,14 +34,6 @@ ALL_FIX = {
     "scale_attention": True,
     "scale_output": False,
 }
-_ACTIVATIONS = {
-    "relu": "relu",
-    "gelu": "gelu",
-    "silu": "swish",
-    "swish": "swish",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-}
 _OUTSIDE_THE_MODEL = ("lm_head.weight", "final_logits_bias")
 
 
@@ -55,7 +49,7 @@ class BartConfig(HuggingFaceFile):
     decoder_attention_heads: int = 16
     encoder_ffn_dim: int = 4096
     decoder_ffn_dim: int = 4096
-    activation_function: Literal["relu", "gelu", "silu", "swish", "gelu_pytorch_tanh", "gelu_new"] = "gelu"
+    activation_function: ActivationName = "gelu"
     dropout: float = 0.1
     attention_dropout: float = 0.0
     activation_dropout: float = 0.0
@@ -100,7 +94,7 @@ class BartLayout(Converter[Transformer]):
             "hidden_size": hf.d_model,
             "ffn_size": hf.encoder_ffn_dim,
             "heads": hf.encoder_attention_heads,
-            "activation": _ACTIVATIONS[hf.activation_function],
+            "activation": ACTIVATIONS[hf.activation_function],
             "max_positions": hf.max_position_embeddings,
             "scale_embeddings": hf.scale_embedding,
             "tie_embeddings": ties[hf.share_encoder_decoder_embeddings, hf.tie_word_embeddings],
@@ -119,7 +113,7 @@ class BartLayout(Converter[Transformer]):
             **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), model.heads),
             **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), model.ffn_size),
             **dict.fromkeys(("encoder_layerdrop", "decoder_layerdrop"), 0.0),
-            "activation_function": {ours: hf for hf, ours in _ACTIVATIONS.items()}[model.activation],
+            "activation_function": {ours: hf for hf, ours in ACTIVATIONS.items()}[model.activation],
             "dropout": model.dropout,
             "attention_dropout": model.attention_dropout,
             "activation_dropout": model.ffn_dropout,
@@ -151,8 +145,8 @@ class BartLayout(Converter[Transformer]):
                     layers = [f"{hf}.{name}.{part}_proj" for part in ("q", "k", "v", "out")]
                     yield from attention(f"{ours}.{block}", layers, model)
                     yield from norm(f"{ours}.{block}", f"{hf}.{name}_layer_norm", model)
-                yield from dense(f"{ours}.ffn.inner", [f"{hf}.fc1"], model.hidden_size, model.ffn_size, model)
-                yield from dense(f"{ours}.ffn.output", [f"{hf}.fc2"], model.ffn_size, model.hidden_size, model)
+                yield from dense(f"{ours}.ffn.inner", [f"{hf}.fc1"], model.hidden_size, model.ffn_size, model.bias)
+                yield from dense(f"{ours}.ffn.output", [f"{hf}.fc2"], model.ffn_size, model.hidden_size, model.bias)
                 yield from norm(f"{ours}.ffn", f"{hf}.final_layer_norm", model)
 
     def unused(self, model: Transformer, weights: Stored) -> list[str]:

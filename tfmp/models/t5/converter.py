@@ -124,8 +124,8 @@ class T5(Converter[Transformer]):
                     yield from norm(f"{ours}.{block}", f"{hf}.{place}.layer_norm", model)
                 ffn = f"{hf}.{len(blocks)}.DenseReluDense"
                 inner = [f"{ffn}.wi_0", f"{ffn}.wi_1"] if model.gated_ffn else [f"{ffn}.wi"]
-                yield from dense(f"{ours}.ffn.inner", inner, model.hidden_size, model.ffn_size, model)
-                yield from dense(f"{ours}.ffn.output", [f"{ffn}.wo"], model.ffn_size, model.hidden_size, model)
+                yield from dense(f"{ours}.ffn.inner", inner, model.hidden_size, model.ffn_size, model.bias)
+                yield from dense(f"{ours}.ffn.output", [f"{ffn}.wo"], model.ffn_size, model.hidden_size, model.bias)
                 yield from norm(f"{ours}.ffn", f"{hf}.{len(blocks)}.layer_norm", model)
 
     def unused(self, model: Transformer, weights: Stored) -> list[str]:

@@ -70,18 +70,8 @@ class Transformer(ModelConfig):
         return FeedForwardConfig(self.ffn_size, self.activation, self.gated_ffn, self.ffn_dropout)
 
     def block_sizes(self, stack: str) -> list[BlockSize]:
-        hidden, inner = self.hidden_size, self.ffn_size
-        saved = inner * (3 if self.gated_ffn else 1 + (self.activation != "relu"))
-        matrices, attending = 2 + self.gated_ffn, ["self_attention", *["cross_attention"] * (stack == "decoder")]
-        feed_forward = BlockSize(
-            matrices * hidden * inner,
-            2 * hidden + saved,
-            False,
-            (),
-            ("ffn", "feed_forward"),
-            matrices * (hidden + inner),
-        )
-        return [*map(self.attention_block_size, attending), feed_forward]
+        attending = ["self_attention", *["cross_attention"] * (stack == "decoder")]
+        return [*map(self.attention_block_size, attending), self.feed_forward.block_size(self.hidden_size)]
 
     @classmethod
     def converters(cls) -> Sequence[Any]:
@@ -103,11 +93,5 @@ class Transformer(ModelConfig):
             yield (
                 ("model", "positions"),
                 "Learned positions need `model.max_positions`, the length of their table. Set it.",
-            )
-        if self.positions == "rotary" and self.head_width % 2:
-            yield (
-                ("model", "positions"),
-                f"Rotary positions turn a head's values in pairs, and a head has {self.head_width}. "
-                "Set `model.head_size` to an even number.",
             )
         yield from super().conflicts()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tfmp.checkpoints.manifest import Manifest, architecture_of
+from tfmp.checkpoints.manifest import Manifest, architecture_of, with_defaults
 from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.checkpoints.store import Arrays
 from tfmp.checkpoints.trained import Trained, open_trained, require_match, run_folder
@@ -43,17 +43,25 @@ def with_inherited_settings(config: Config) -> Config:
         decoding = decoding.model_copy(update={"renormalize_logits": earlier.decoding.renormalize_logits})
     if earlier and earlier.data.token_table and earlier.data.token_table.is_file():
         data = _with_languages(data, earlier, is_resuming=bool(run and run.steps()))
+    train = config.train
+    if earlier and model.is_decoder_only:
+        # A prompt takes room, and smoothing would teach it to spread its bets over a whole vocabulary of languages.
+        batch = train.batch_tokens if isinstance(train.batch_tokens, int) else train.effective_batch_tokens
+        length = earlier.data.max_length if run and run.steps() else min(earlier.data.max_length, batch or 1)
+        data = with_defaults(data, {"prompt": earlier.data.prompt, "max_length": length})
+        train = with_defaults(train, {"label_smoothing": 0.0})
     if decoding.source_prefix:
         data = _with_prefix(data, decoding.source_prefix)
     return config.model_copy(
-        update={"model": _with_unstated(config.model, inherited), "data": data, "decoding": decoding}
+        update={"model": _with_unstated(config.model, inherited), "data": data, "train": train, "decoding": decoding}
     )
 
 
 def _with_languages(data: DataConfig, earlier: Config, is_resuming: bool) -> DataConfig:
     """A multilingual model's are part of its input, as a prefix is. A new one's code makes the vocabulary grow."""
     table = earlier.data.token_table
-    if not (table and (codes := load_tables(table.read_bytes(), str(table))[1].languages)):
+    codes = (table and load_tables(table.read_bytes(), str(table))[1].languages) or ()
+    if not (codes or earlier.data.prompt):
         return data
     keys = ("source_language", "target_language")
     inherited: dict[str, Any] = {key: getattr(earlier.data, key) for key in (*keys, "extend_vocabulary")}

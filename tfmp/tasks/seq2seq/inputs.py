@@ -30,7 +30,7 @@ def prepare_training_data(config: Config, tokenizers: Tokenizers, eval_sets: Seq
     """Gives all its warnings every time, from the cache where it can."""
     if not eval_sets:  # the same pairs must be dropped whether or not the run evaluates
         eval_sets = read_eval_sets(config) if config.data.filters.eval_overlap else eval_sets_at_hand(config)
-    dataset, folder = prepare_dataset(config.data, tokenizers, held_out_texts(eval_sets))
+    dataset, folder = prepare_dataset(config.data, tokenizers, held_out_texts(eval_sets), config.model.is_decoder_only)
     return TrainingData(dataset, folder, corpus_statistics(dataset, tokenizers, eval_sets, config.data))
 
 

@@ -58,6 +58,7 @@ class Seq2SeqPlan(Plan):
             told = (for_corpus(self.tokenizers, corpus, self.config.data) for corpus in self.config.data.train)
             pairs = (" to ".join(self.tokenizers.target.tokens[ids[0]] for ids in each.openings) for each in told)
             text += f"; {', '.join(dict.fromkeys(pairs))}"
+        text += f"; the prompt is {self.tokenizers.prompt!r}" if self.tokenizers.prompt else ""
         return text + (f"; sources begin with {' or '.join(prefixes)}" if prefixes else "")
 
 
@@ -153,7 +154,7 @@ def _require_same_adapters(config: Config, before: Manifest, run: RunDirectory) 
 def _corpora_digest(data: DataConfig, tokenizers: Tokenizers) -> str:
     """A multilingual model's languages are in its rows."""
     digest = training_data_digest(data)
-    return digest_of([digest, [each.direction(data) for each in data.train]]) if tokenizers.languages else digest
+    return digest_of([digest, [each.direction(data) for each in data.train]]) if tokenizers.told_sides else digest
 
 
 def _resumed_progress(manifest: Manifest, config: Config, dataset: Dataset, corpora: str) -> Progress:

@@ -22,7 +22,7 @@ _PARAGRAPH_SHARE = 1 / 3  # corpora of sentences have a few such lines too
 def with_decoding_for(config: Config, earlier: Config | None, dataset: Dataset, tokenizers: Tokenizers) -> Config:
     """Settles the `decoding` keys that are not stated. A run that resumes keeps those of its `earlier` config."""
     settled: dict[str, object] = {}
-    sample = _sample(dataset, tokenizers)
+    sample = _sample(config, dataset, tokenizers)
     if "source_tags" not in config.decoding.model_fields_set:
         settled["source_tags"] = _instructing_tags(sample)
     if "split_sentences" not in config.decoding.model_fields_set:
@@ -62,12 +62,14 @@ def require_language_codes(
             )
 
 
-def _sample(dataset: Dataset, tokenizers: Tokenizers) -> list[tuple[str, str]]:
+def _sample(config: Config, dataset: Dataset, tokenizers: Tokenizers) -> list[tuple[str, str]]:
     """Pairs as the model sees them, less any prefix."""
     stride, pairs = dataset.pairs_kept // _SAMPLED + 1, list[tuple[str, str]]()
-    for part, kept in zip(dataset.corpus.parts, dataset.kept_by_part, strict=True):
-        bare = slice(tokenizers.opening_length + part.prefix_tokens, -1 if tokenizers.source_end_token else None)
-        sources = tokenizers.source.decode_all([dataset.corpus.source[i].tolist()[bare] for i in kept[::stride]])
+    for corpus, kept in zip(config.data.train, dataset.kept_by_part, strict=True):
+        told = for_corpus(tokenizers, corpus, config.data)
+        prefix = told.source.decode(told.source.encode([(corpus.source_prefix or "").strip()])[0])
+        texts = (told.source_text(dataset.corpus.source[i].tolist()) for i in kept[::stride])
+        sources = [text.removeprefix(prefix).lstrip(" ") if prefix else text for text in texts]
         targets = tokenizers.target.decode_all([dataset.corpus.target[i].tolist()[:-1] for i in kept[::stride]])
         pairs += zip(sources, targets, strict=True)
     return pairs

@@ -1,4 +1,4 @@
-"""A registered encoder-decoder, packed pairs, and label-smoothed cross-entropy."""
+"""A registered model, packed pairs, and label-smoothed cross-entropy."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -45,6 +45,8 @@ class Seq2SeqTask(Task):
         self.model = model = build_model(config.model, vocabulary, runtime.precision)
         if config.train.lora:
             model.add_adapters(config.train)
+        model.target_capacity = dataset.target_capacity if dataset else None
+        self._sides = 2 - config.model.is_decoder_only
         self._specs = specs = model.weight_specs()
         self._frozen = frozen_weights(config.train, specs)
         if config.train.lora:
@@ -90,7 +92,7 @@ class Seq2SeqTask(Task):
             counts={"source_tokens": source, "target_tokens": target, "tokens": source + target},
             loss_weight=target,
             flops=self._flops_a_token[0] * source + self._flops_a_token[1] * target,
-            padding=1 - (source + target) / (2 * self.shape.total_tokens),
+            padding=1 - (source + target) / (self._sides * self.shape.total_tokens),
         )
 
     def example_batch(self) -> Batch:
@@ -135,8 +137,9 @@ class Seq2SeqTask(Task):
     def describe(self) -> Iterator[str]:
         settings, train, vocab_size = self.config.model, self.config.train, self.model.target_vocab_size
         padding = f" (padded to {padded:,})" if (padded := padded_vocabulary(vocab_size)) != vocab_size else ""
+        encoder = "" if settings.is_decoder_only else f"{settings.encoder_layers}+"
         yield (
-            f"Model:     {settings.type}, {settings.encoder_layers}+{settings.decoder_layers} layers of "
+            f"Model:     {settings.type}, {encoder}{settings.decoder_layers} layers of "
             f"{settings.hidden_size}, {sum(spec.size for spec in self._specs.values()):,} weights, "
             f"{vocab_size:,} target tokens{padding}"
         )
@@ -153,7 +156,8 @@ class Seq2SeqTask(Task):
             )
         elif self._frozen:
             yield f"Frozen:    {count:,} of those weights, in {', '.join(train.freeze)}"
-        yield f"Batch:     {self.shape}"
+        logits = f", with logits at {capacity} positions of each" if (capacity := self.model.target_capacity) else ""
+        yield f"Batch:     {self.shape.describe(settings.is_decoder_only)}{logits}"
 
     def start_fields(self) -> dict[str, Any]:
         return {"batch": asdict(self.shape) | {"tokens": self.shape.total_tokens}}

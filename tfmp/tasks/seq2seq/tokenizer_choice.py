@@ -39,7 +39,7 @@ def choose_tokenizers(config: Config) -> Tokenizers:
             f"`model.tie_embeddings: {config.model.tie_embeddings}` needs one vocabulary, and the two sides have "
             "different ones. Set it to target or none."
         )
-    return tokenizers
+    return tokenizers.prompted(data.prompt)
 
 
 def _extended(base: RunDirectory, data: DataConfig) -> Tokenizers:

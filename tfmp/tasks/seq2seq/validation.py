@@ -27,14 +27,14 @@ class Validator:
         self._config = config = step.task.config
         self._step, budget = step, step.task.shape.batch_tokens
         reader = LineReader([config], tokenizers)
-        self._sets = [(each, self._prepared(each, reader, budget)) for each in sets]
         self.scorer = Scorer(step.engine, [model], config.data.max_length, min(budget, _MOST_SCORING_SLOTS))
+        self._sets = [(each, self._prepared(each, reader, budget)) for each in sets]
         self.decoder = TextGenerator(step.engine, [model], reader, budget, tolerates_overflow=True)
 
     def _prepared(self, held_out: HeldOut, reader: LineReader, budget: int) -> EvaluationSet:
         prepared = EvaluationSet.of(held_out, self._config, reader)
         for number, pair in enumerate(prepared.encoded, 1):
-            if (length := max(map(len, pair))) > (limit := self._config.model.position_limit or length):
+            if (length := self.scorer.length_of(pair)) > (limit := self._config.model.position_limit or length):
                 raise InputError(
                     f"Pair {number} of {held_out.corpus} has {length:,} tokens, and the model has {limit:,} positions. "
                     "Split or remove it."

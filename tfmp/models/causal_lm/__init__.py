@@ -1,0 +1,1 @@
+"""Language models: Llama, Mistral, Qwen2, Qwen3 and Gemma 3."""
