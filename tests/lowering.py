@@ -33,7 +33,15 @@ SMOOTH = {"relu_forward": 0, "relu_backward": 0, "smooth_forward": 2, "smooth_ba
 SELF_IN_BLOCKS = {name: 2 if name.startswith("long") else 1 for name in IN_BLOCKS}
 VARIANTS = {"": ((), {}), "t5": (T5, SELF_IN_BLOCKS | SMOOTH), "long": (LONG, IN_BLOCKS | SMOOTH)}
 ROTARY = ("model.positions=rotary", "model.kv_heads=4")
-VARIANTS |= {"rotary": (ROTARY, {}), "long_rotary": ((*LONG, *ROTARY), IN_BLOCKS | SMOOTH)}
+TURNS = {"rotary_forward": 2, "rotary_backward": 2}
+VARIANTS |= {"rotary": (ROTARY, TURNS), "long_rotary": ((*LONG, *ROTARY), IN_BLOCKS | SMOOTH | TURNS)}
+GEMMA = ("model=null", "model.type=causal_lm", "model.decoder_layers=2", "model.heads=4", "model.kv_heads=1")
+GEMMA += ("model.head_size=256", "model.qk_norm=true", "model.output_norm=true", "model.window=512")
+GEMMA += ("model.full_attention_layers=[1]", "data.max_length=4096")
+OF_GEMMA = {"long_attention_forward": 2, "long_attention_backward": 2, "add_norm_forward": 9, "add_norm_backward": 9}
+VARIANTS["gemma"] = (GEMMA, IN_BLOCKS | SMOOTH | TURNS | OF_GEMMA)
+IN_FP8 = {"gemma": {"quantize_both_ways": 24, "transpose_fp8": 0}}
+MOST_SHARED_BYTES = 99 * 2**10  # of a block, on sm_86
 
 
 def lowered(backend, precision, capability, *settings):
@@ -84,13 +92,16 @@ def compile_with_the_options_of_several_gpus(backend):
 
 def main(backend, *cases):
     """A case is a precision and a compute capability, as in bf16:9.0, and may end in a variant, as in bf16:9.0:t5."""
-    variants = ("bf16:9.0:t5", "bf16:8.0:long", "bf16:9.0:rotary", "bf16:8.0:long_rotary")
+    variants = ("bf16:9.0:t5", "bf16:8.0:long", "bf16:9.0:rotary", "bf16:8.0:long_rotary", "bf16:8.6:gemma")
     for case in cases or ("bf16:9.0", "fp8:9.0", "bf16:8.0", *variants):
         precision, capability, variant = f"{case}:".split(":")[:3]
         settings, changed_launches = VARIANTS[variant]
+        changed_launches = changed_launches | (IN_FP8.get(variant, {}) if precision == "fp8" else {})
         text = lowered(backend, precision, tuple(map(int, capability.split("."))), *settings)
         launches = Counter(re.findall(r"__gpu\$xla\.gpu\.ptx.*?\{name = (?:\\22|\\?\")(\w+)", text))
         assert launches == Counter(LAUNCHES | MORE_LAUNCHES[precision] | changed_launches), launches
+        shared = max(map(int, re.findall(r"shared_mem_bytes = (\d+)", text)))
+        assert capability != "8.6" or shared <= MOST_SHARED_BYTES, shared
         # Or XLA could hand a kernel a transposed buffer.
         assert text.count("operand_layout") >= launches.total()
         print(f"{backend}, {case}: {launches.total()} launches")

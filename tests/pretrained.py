@@ -14,6 +14,7 @@ from tfmp.generate.scorer import encode_pairs
 from tfmp.layers.lora import factor_names
 
 MODELS = ("marian", "t5", "flan_t5", "bart", "mbart", "m2m_100", "nllb")
+LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3", "gemma3")
 FOLDER = FIXTURES / "huggingface"
 
 
@@ -23,6 +24,7 @@ def answers(name):
 
 def imported(source, run, *flags):
     flags += ("--source_language", "en", "--target_language", "de") * (source in MODELS[-3:])
+    flags += ("--prompt", "Into German: {source}\nGerman:") * (source in LANGUAGE_MODELS)
     Cli(None).ok("import_hf", "--model", FOLDER / source, "--output_dir", run, *flags)
     return run
 

@@ -10,7 +10,8 @@ from tfmp.layers.lora import is_adapter
 from tfmp.layers.weights import initial_weights
 from tfmp.tasks.seq2seq.task import Seq2SeqTask
 from tfmp.training.kernel_choice import KernelChoice
-from tfmp.training.step import StepMetrics, TrainingProgram, TrainingStep
+from tfmp.training.program import StepMetrics, TrainingProgram
+from tfmp.training.step import TrainingStep
 
 WIDTH = 16
 
@@ -20,11 +21,11 @@ def sentences(lengths, seed=0):
     return [generator.integers(3, VOCABULARY.target_size, length).tolist() for length in lengths]
 
 
-def some_rows(seed=0):
+def some_rows(seed=0, joined=False):
     """Four rows of very unequal fill; the last holds only padding."""
-    rows = rows_from_pairs(
-        sentences([5, 7, 3, 16, 2], seed), sentences([6, 4, 6, 15, 3], seed + 1), (4, WIDTH), [0, 0, 0, 1, 2]
-    )
+    lengths = ([3, 4, 2, 8, 2], [3, 2, 4, 9, 3]) if joined else ([5, 7, 3, 16, 2], [6, 4, 6, 15, 3])
+    sides = sentences(lengths[0], seed), sentences(lengths[1], seed + 1)
+    rows = rows_from_pairs(*sides, (4, WIDTH), [0, 0, 0, 1, 2], joined)
     rows[:, Plane.DROPOUT_KEY] = dropout_keys(seed, 0, 4)[:, None]
     return rows
 

@@ -26,6 +26,9 @@ T5 = (
     *("model.bias=false", "model.head_size=6", "model.scale_attention=false", "model.scale_embeddings=false"),
 )
 FLAN_T5 = (*T5, "model.gated_ffn=true", "model.activation=gelu_tanh", "model.tie_embeddings=inputs")
+CAUSAL_LM = ("model.type=causal_lm", "model.encoder_layers=null")
+GEMMA = (*CAUSAL_LM, "model.qk_norm=true", "model.output_norm=true", "model.norm_offset=true", "model.kv_heads=1")
+GEMMA += ("model.decoder_layers=2", "model.window=4", "model.full_attention_layers=[1]")
 UNOPTIMIZED = "--xla_backend_optimization_level=0"  # tiny models spend their time compiling, and this saves a third
 _TAKE_BACKEND = ("train", "check", "benchmark", "translate", "score", "evaluate", "export")
 

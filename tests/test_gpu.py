@@ -8,7 +8,7 @@ import pytest
 
 from tests.gpus import ALL_FUSED, assert_agree, gpu_environment, on_gpu, require_precision
 from tests.pretrained import MODELS, answers, imported
-from tests.support import T5, events, tiny_arguments
+from tests.support import CAUSAL_LM, GEMMA, T5, events, tiny_arguments
 from tfmp.config import load_config
 from tfmp.diagnostics.checks.kernel_comparison import find_faults
 from tfmp.engines import Runtime
@@ -138,8 +138,10 @@ BART_WITH_LORA = ("model.positions=learned", "model.max_positions=512", "model.e
         (*T5, "model.head_size=32"),
         ("model.norm=post", "model.activation=swish", "train.freeze=[encoder]"),
         BART_WITH_LORA,
+        (*GEMMA, "model.head_size=256", "model.window=40"),
+        (*CAUSAL_LM, "model.qkv_bias=true", "model.kv_heads=2", "model.head_size=128", "train.lora=true"),
     ],
-    ids=["t5", "marian", "bart with lora"],
+    ids=["t5", "marian", "bart with lora", "gemma", "qwen with lora"],
 )
 def test_each_family_trains_with_every_fused_kernel(cli, tmp_path, settings):
     variant = ("tfmp", "optimizer.learning_rate=3e-4", *settings)
@@ -148,7 +150,7 @@ def test_each_family_trains_with_every_fused_kernel(cli, tmp_path, settings):
     assert_agree(ours, theirs, 0.01, 0.05)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", (*MODELS, "llama", "qwen3", "gemma3"))
 @pytest.mark.parametrize("flags", [("--beam_size", 3), ("--sampling_topk", 1, "--precision", "bf16")], ids=str)
 def test_the_search_gives_the_translations_of_transformers(cli, tmp_path, name, flags):
     """Enough lines that slots are handed on."""

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.gpus import ALL_FUSED, assert_agree, on_gpu, require_precision, train_on_two_workers
+from tests.steps import relative_error
 from tests.support import events
+from tfmp.checkpoints.run_directory import RunDirectory
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine]
 WORDS = [f"w{number}" for number in range(32_764)]
@@ -58,3 +60,17 @@ def test_two_nccl_workers_give_the_losses_of_one_process_that_accumulates(
     assert_agree(together, events(tmp_path / "one", "train"), loss, grad_norm)
     assert together[-1]["loss"] < together[1]["loss"]
     assert all(0 < event["communication_wait"] < 1 for event in together[1:])
+
+
+def test_two_nccl_workers_that_shard_the_optimizer_give_the_same_losses_and_moments(cli, transformer_big, tmp_path):
+    common = [*transformer_big, "--precision", "bf16", "--set=train.effective_batch_tokens=2048"]
+    with ThreadPoolExecutor() as pool:
+        alone = pool.submit(on_gpu, cli, "train", *common, "--model_dir", tmp_path / "one")
+        log, _ = train_on_two_workers(
+            cli, [*common, "--set=train.shard_optimizer=true", "--model_dir", tmp_path / "two"]
+        )
+    assert alone.result().returncode == 0, alone.result().stderr
+    assert "each replica holds 1/2 of its moments" in log
+    assert_agree(events(tmp_path / "two", "train"), events(tmp_path / "one", "train"), 2e-3, 0.02)
+    ours, theirs = (RunDirectory(tmp_path / name).newest_intact().state["adam_square"] for name in ("two", "one"))
+    assert relative_error(ours, theirs) < 0.1

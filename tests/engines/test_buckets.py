@@ -14,7 +14,7 @@ from tests.steps import (
 )
 from tfmp.engines import summing
 from tfmp.engines.base import LOSS
-from tfmp.training.step import TrainingProgram
+from tfmp.training.program import TrainingProgram
 
 pytestmark = pytest.mark.engine
 HALVED = "train.reduce_in_16_bits=true"

@@ -22,7 +22,7 @@ from tests.support import LSTM
 from tfmp.engines.base import WORKING_COPIES
 from tfmp.errors import OutOfMemoryError
 from tfmp.kernels.reference import ReferenceKernels
-from tfmp.training.step import TrainingProgram
+from tfmp.training.program import TrainingProgram
 
 pytestmark = pytest.mark.engine
 CLIPPED = "optimizer.clip_norm=0.01"

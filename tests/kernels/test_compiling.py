@@ -17,7 +17,10 @@ pytestmark = pytest.mark.framework
 
 @pytest.mark.engine
 @pytest.mark.slow("jax")
-@pytest.mark.parametrize("cases", [("bf16:9.0", "fp8:9.0"), pytest.param(("bf16:9.0:t5",), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "cases",
+    [("bf16:9.0", "fp8:9.0"), pytest.param(("bf16:9.0:t5", "bf16:8.6:gemma", "fp8:9.0:gemma"), marks=pytest.mark.slow)],
+)
 def test_every_kernel_compiles_once_and_the_whole_step_lowers(backend, tmp_path, cases):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 
@@ -45,7 +48,7 @@ def test_a_profile_knows_every_fused_kernel_s_kind():
     kinds = {
         name: classify(Kernel(name, 1, 1), (9, 0)) for name in re.findall(r"(?<!class )Launch\(\s*(\w+),", sources)
     }
-    assert len(kinds) == 13
+    assert len(kinds) == 15
     assert kinds == {name: "tensor cores" if "attention" in name else "memory-bound" for name in kinds}
 
 

@@ -19,7 +19,7 @@ from tests.steps import (
     stage,
     with_trained_adapters,
 )
-from tests.support import EXAMPLE_PLUGIN, FLAN_T5, LSTM, ROTARY_GROUPED, tiny_config
+from tests.support import CAUSAL_LM, EXAMPLE_PLUGIN, FLAN_T5, GEMMA, LSTM, ROTARY_GROUPED, tiny_config
 from tfmp.config.families import import_plugin
 from tfmp.diagnostics.checks import kernel_cases
 from tfmp.kernels import interface
@@ -41,11 +41,11 @@ from tfmp.kernels.reference import ReferenceKernels
 from tfmp.kernels.tensors import split_columns
 from tfmp.models import rdrop
 from tfmp.precisions import PRECISIONS
-from tfmp.training.step import TrainingProgram
+from tfmp.training.program import TrainingProgram
 
 pytestmark = pytest.mark.engine
 DROPOUT = Dropout(0.2, np.array([5, -9], np.int32), "site")
-OPERATIONS = ("attention", "norm", "activation", "loss")
+OPERATIONS = ("attention", "norm", "activation", "loss", "rotary")
 
 
 def fused(*operations):
@@ -165,6 +165,31 @@ def test_grouped_heads(engine, width, kv_heads, parts, is_biased):
     assert_matches_reference(engine, function, *normal((1, width, 8), (8, total), total, *[(4, 2 * width)] * is_biased))
 
 
+@pytest.mark.parametrize(
+    ("width", "head", "window"),
+    [pytest.param(200, 16, 70, marks=pytest.mark.slow("jax")), pytest.param(70, 256, 5, marks=pytest.mark.slow)],
+)
+def test_a_window_and_the_widest_heads(engine, width, head, window):
+    segments = segments_of(width, [3, width - 20, 7])
+    mask, options = AttentionMask(segments, segments, True, window), AttentionOptions(2, 1, head**-0.5)
+    assert_matches_reference(
+        engine, lambda k, x: k.attention(QKV([x]), options, mask, None), *normal((1, width, 4 * head))
+    )
+
+
+@pytest.mark.parametrize("norms", [0, 2])
+def test_rotary_positions_with_and_without_the_heads_norms(engine, norms):
+    """With more tokens than a tile has."""
+    positions, frequencies = np.arange(70, dtype=np.int32).reshape(2, 35), np.geomspace(1, 0.01, 16, dtype=np.float32)
+
+    def function(kernels, x, *gammas):
+        rotary = interface.Rotary(frequencies, tuple(NormWeights(gamma, None, 1e-3) for gamma in gammas))
+        qkv = kernels.rotate(x, ops.convert_to_tensor(positions), rotary, AttentionOptions(3, 1, 1.0))
+        return ops.concatenate(qkv.parts, axis=-1)
+
+    assert_matches_reference(engine, function, *normal((2, 35, 5 * 32), *[32] * norms))
+
+
 def test_padding_that_sees_no_key_stays_finite_and_moves_nothing(engine):
     """A full row of sources beside short targets, whose padding fills whole blocks and part of another."""
     queries, keys = segments_of(200, [9, 30]), segments_of(200, [150, 50])
@@ -188,6 +213,10 @@ def test_a_block_visits_its_own_sentences_and_no_others():
     own, other = segments_of(200, [60, 10, 70, 5]), segments_of(200, [10, 100, 20, 30])
     spans = visible_spans(*map(ops.convert_to_tensor, (own, other)))
     assert ops.convert_to_numpy(spans).tolist() == [[[0, 110], [10, 130], [110, 200], [160, 200]]]
+    whole = ops.ones((1, 200), "int32")
+    assert ops.convert_to_numpy(visible_spans(whole, whole, 5)).tolist() == [
+        [[0, 68], [60, 132], [124, 196], [188, 200]]
+    ]
 
 
 @pytest.mark.parametrize("dropout", [DROPOUT, None])
@@ -455,7 +484,7 @@ def test_the_comparison_names_the_operation_whose_kernel_is_wrong(make_engine, m
     monkeypatch.setattr(kernel_cases, "_NORM_ELEMENTS", 2**11)
     wrong = [operation for operation in OPERATIONS if broken and operation in broken.replace("relu", "activation")]
     config, kernels = tiny_config("data.max_length=16"), FusedKernels(launch, OPERATIONS)
-    faults = kernel_cases.faults_of(make_engine("fp16"), config, kernels, wrong or OPERATIONS)
+    faults = kernel_cases.faults_of(make_engine("fp16"), config, kernels, wrong or OPERATIONS[:4])
     assert list(faults) == wrong
     assert all("disagrees with the reference" in fault for fault in faults.values())
 
@@ -503,3 +532,37 @@ def test_the_comparison_covers_grouped_heads(make_engine):
     assert kernel_cases.faults_of(engine, config, fused(), ["attention"]) == {}
     faults = kernel_cases.faults_of(engine, config, FusedKernels(wrong_in_groups, OPERATIONS), ["attention"])
     assert "disagrees with the reference" in faults["attention"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "fp8"])
+@pytest.mark.parametrize(
+    "settings",
+    [GEMMA, (*CAUSAL_LM, "model.qkv_bias=true"), (*GEMMA, "train.lora.rank=2", "train.recompute=true")],
+    ids=["gemma", "qwen2", "lora"],
+)
+def test_a_language_model_gets_the_reference_s_gradients(engine, fp8_from_float32, precision, settings):
+    settings, rows = (*settings, "optimizer.clip_norm=0"), some_rows(joined=True)
+    stored = {"weights": with_trained_adapters(make_task(engine.runtime, *settings))}
+    wanted = first_gradient(make_step(engine, *settings, stored=stored), rows)[1]
+    step = fused_step(engine, precision, *settings, stored=stored)
+    if precision == "fp8":
+        run_step(step, rows)
+    ours = first_gradient(step, rows)[1]
+    assert relative_error(ours, wanted) < (0.4 if precision == "fp8" else 1e-4)
+    assert all(0.6 < np.linalg.norm(ours[name]) / np.linalg.norm(wanted[name]) < 1.4 for name in wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operation", ["rotary", "attention"])
+def test_the_comparison_covers_the_heads_norms_and_a_window(make_engine, operation):
+    def wrong(description):
+        *others, last = triton_interpreter.launch(description)
+        if description.constants.get("REACH") == 4:
+            return [others[0] * 0.9, *others[1:], last]
+        return [*others, last * 0.9 if description.kernel.__name__ == "rotary_backward" else last]
+
+    config, engine = tiny_config(*GEMMA, "data.max_length=16"), make_engine("fp16")
+    assert kernel_cases.faults_of(engine, config, fused(), [operation]) == {}
+    faults = kernel_cases.faults_of(engine, config, FusedKernels(wrong, OPERATIONS), [operation])
+    assert "disagrees with the reference" in faults[operation]

@@ -10,7 +10,7 @@ from keras import ops
 
 from tests.models.test_model import SOURCES, TARGETS, assert_decodes_to, scores
 from tests.steps import VOCABULARY, WIDTH, first_gradient, make_step, some_rows
-from tests.support import EXAMPLE_PLUGIN, FLAN_T5, tiny_config
+from tests.support import EXAMPLE_PLUGIN, FLAN_T5, GEMMA, tiny_config
 from tfmp import layers
 from tfmp.config import dump_config, load_config
 from tfmp.config.families import import_plugin, model_types
@@ -28,7 +28,7 @@ every_family = pytest.mark.parametrize("family", model_types())
 
 
 def settings_of(family):
-    return f"model.type={family}", "model.ffn_size=null", "model.ffn_dropout=null"
+    return f"model.type={family}", "model.ffn_size=null", "model.ffn_dropout=null", *GEMMA * (family == "causal_lm")
 
 
 @every_family
@@ -36,12 +36,14 @@ def test_a_pair_scores_the_same_packed_alone_decoded_and_exported(engine, family
     settings = tiny_config(*settings_of(family)).model
     model = build_model(settings, VOCABULARY, "fp32")
     weights = initial_weights(model.weight_specs(), seed=1)
-    rows = rows_from_pairs(SOURCES * 2, TARGETS * 2, (4, WIDTH), [0, 0, 0, 1, 2, 3])
+    rows = rows_from_pairs(SOURCES * 2, TARGETS * 2, (4, 2 * WIDTH), [0, 0, 0, 1, 2, 3], settings.is_decoder_only)
     by_token = scores(engine, model, weights, rows)
     packed, alone = (by_token[part][rows[part, Plane.TARGET_SEGMENTS] > 0] for part in (slice(0, 1), slice(1, 4)))
     np.testing.assert_allclose(packed, alone, atol=2e-5)
     for gathers in (False, True):
         assert_decodes_to(packed, model, weights, gathers)
+    if settings.is_decoder_only:  # which has no export to Keras
+        return
 
     exported = TranslationModel(settings, VOCABULARY.source_size, VOCABULARY.target_size, VOCABULARY.start_id)
     for weight in exported.weights:
@@ -56,7 +58,7 @@ def test_a_pair_scores_the_same_packed_alone_decoded_and_exported(engine, family
 @every_family
 def test_every_weight_gets_a_gradient_in_mixed_precision(make_engine, family):
     step = make_step(make_engine("bf16"), *settings_of(family), "train.recompute=true")
-    metrics, gradients = first_gradient(step, some_rows())
+    metrics, gradients = first_gradient(step, some_rows(joined=family == "causal_lm"))
     assert metrics.is_finite
     assert {name for name, gradient in gradients.items() if gradient.any()} == set(step.task.model.weight_specs())
 

@@ -117,6 +117,19 @@ def test_two_workers_are_one_process_through_a_signal_and_a_lost_chief(cli, star
     assert len(list(folder.glob("events.*"))) == 3  # one for each start of the chief
 
 
+@pytest.mark.slow
+def test_workers_that_shard_the_optimizer_save_all_of_it_and_one_process_goes_on(cli, backend, start_worker, tmp_path):
+    sharded = ("train.shard_optimizer=true", "train.max_steps=10", "num_gpus=2" if backend == "jax" else "xla=true")
+    logs = finish([start_worker(index, tmp_path / "two", *sharded, flags=["--with_eval"]) for index in range(2)], 0)
+    assert f"each replica holds 1/{4 if backend == 'jax' else 2} of its moments" in logs[0]
+    for name in ("two", "one"):
+        cli.ok("train", *tiny_arguments(tmp_path / name, *SETTINGS, "train.max_steps=14", "train.batch_tokens=256"))
+    ours, theirs = ([event["loss"] for event in events(tmp_path / name, "train")] for name in ("two", "one"))
+    assert ours == pytest.approx(theirs, rel=1e-5)
+    ours, theirs = (RunDirectory(tmp_path / name).newest_intact().state for name in ("two", "one"))
+    assert all(relative_error(ours[group], theirs[group]) < 1e-3 for group in theirs)
+
+
 @pytest.mark.slow("tensorflow")
 def test_workers_sum_in_16_bits_and_stop_early_together(backend, start_worker, tmp_path):
     settings = ("precision=bf16", "train.reduce_in_16_bits=true", "train.eval_metric=chrf", "decoding.beam_size=1")

@@ -5,7 +5,7 @@ from keras import ops
 
 from tfmp.config import OptimizerConfig
 from tfmp.layers.weights import WeightSpec
-from tfmp.training.optimizers import Optimizer, next_momenta_and_steps
+from tfmp.training.optimizers import Optimizer, muon_steps
 from tfmp.training.precision import INITIAL, LARGEST, SMALLEST, Backoff, LogMax
 
 pytestmark = pytest.mark.engine
@@ -28,7 +28,9 @@ def initial_state(weights, settings):
 
 def update(state, gradients, rate, settings):
     norm = ops.sqrt(sum(ops.sum(gradient**2) for gradient in gradients.values()))
-    return Optimizer(settings, specs_of(state["weights"]), "float32").apply(state, gradients, norm, tensors(rate))
+    optimizer = Optimizer(settings, specs_of(state["weights"]), "float32")
+    moments, steps = optimizer.moments_and_steps(state, gradients, norm, tensors(rate))
+    return moments | optimizer.take_steps(state, steps, tensors(rate))
 
 
 def test_agrees_with_keras_adamw():
@@ -72,7 +74,7 @@ def test_agrees_with_keras_muon(factor):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_muon_in_16_bits_steps_along_the_gradient_s_singular_vectors(dtype):
     gradient = 1e-7 * np.random.default_rng(0).standard_normal((48, 192), "f")  # too small for fp16 itself
-    _, steps = next_momenta_and_steps(tensors({"w": 0 * gradient}), tensors({"w": gradient}), dtype)
+    steps = muon_steps(tensors({"w": gradient}), dtype)
     left, _, right = np.linalg.svd(gradient, full_matrices=False)
     along = left.T @ ops.convert_to_numpy(steps["w"]) @ right.T / (0.2 * 192**0.5)
     assert 0.65 < np.diag(along).min() <= np.diag(along).max() < 1.25

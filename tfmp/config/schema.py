@@ -324,6 +324,7 @@ class TrainConfig(Section):
     reduce_in_16_bits: bool = _key(
         False, "Sum gradients across replicas in 16 bits: in fp16 where that is the precision, else in bf16."
     )
+    shard_optimizer: bool = _key(False, "Save memory by dividing the optimizer's moments among the replicas.")
     step_timeout: Annotated[float, Field(ge=1, le=10**7)] = _key(
         600, "A step that takes more seconds than this counts as hung, and ends the job with exit code 3."
     )

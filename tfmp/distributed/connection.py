@@ -1,4 +1,4 @@
-"""A connection that carries JSON values."""
+"""A connection that carries JSON values, and arrays whose shapes both ends know."""
 
 import json
 import os
@@ -6,6 +6,8 @@ import socket
 import struct
 from multiprocessing import AuthenticationError, connection
 from typing import Any
+
+import numpy as np
 
 _LONGEST_MESSAGE = 2**28
 
@@ -40,6 +42,15 @@ class Connection:
     def receive(self) -> Any:
         try:
             return json.loads(self._messages.recv_bytes(_LONGEST_MESSAGE))
+        except EOFError as error:
+            raise ConnectionError("the connection closed") from error
+
+    def send_array(self, array: np.ndarray) -> None:
+        self._messages.send_bytes(array.tobytes())
+
+    def receive_like(self, array: np.ndarray) -> np.ndarray:
+        try:
+            return np.frombuffer(self._messages.recv_bytes(array.nbytes), array.dtype).reshape(array.shape)
         except EOFError as error:
             raise ConnectionError("the connection closed") from error
 

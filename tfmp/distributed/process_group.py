@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from tfmp.distributed.joining import Connections
 from tfmp.distributed.listeners import limit_listeners, open_gate, own_addresses
 from tfmp.distributed.membership import Address, Membership
@@ -30,6 +32,17 @@ class ProcessGroup:
         for connection in self._connections.values():
             connection.send(values)
         return values
+
+    def collect(self, arrays: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+        """The chief gets each other worker's, in order. All give the same names and shapes."""
+        if self.is_chief:
+            return [
+                {name: connection.receive_like(arrays[name]) for name in sorted(arrays)}
+                for _, connection in sorted(self._connections.items())
+            ]
+        for name in sorted(arrays):
+            self._connections[0].send_array(arrays[name])
+        return []
 
     def wait_for_all(self) -> None:
         self.gather()

@@ -15,8 +15,9 @@ from tfmp.errors import OutOfMemoryError
 Tensor = Any
 Group = dict[str, Tensor]
 State = dict[str, Group]
-# No checkpoint holds these groups: the first follows from the weights, and the second is stored once for the run.
-UNSTORED = WORKING_COPIES, FROZEN = "working_copies", "frozen"
+# No checkpoint holds these groups as they are. The first follows from the weights, and the second is stored once for
+# the run. In the third, each of this machine's replicas gets its own row of each array, as [1, ...].
+UNSTORED = WORKING_COPIES, FROZEN, SHARDED = "working_copies", "frozen", "sharded"
 LOSS = ""  # its name among the sums, which no gradient has
 Shape = tuple[int, ...]
 Layout = dict[str, tuple[Shape, str]]  # each sum's shape, and the dtype in which the replicas add it up
@@ -48,6 +49,15 @@ class Program(Protocol):
 
     def update(self, state: State, sums: Group, scalars: Tensor) -> tuple[State, Tensor]:
         """The next state and a vector of metrics, from the sums over all micro-batches and replicas."""
+
+
+class Exchanging(Program, Protocol):
+    """The program of a state that has `SHARDED`. The replicas sum a second time, and `update` gets both sums."""
+
+    def exchanged(self) -> Layout: ...
+
+    def share(self, state: State, sums: Group, scalars: Tensor) -> Group:
+        """This replica's terms of the second sums."""
 
 
 class Trainer(ABC):
@@ -89,6 +99,10 @@ class Trainer(ABC):
     @abstractmethod
     def read_state(self) -> dict[str, dict[str, np.ndarray]]:
         """What a checkpoint holds."""
+
+    @abstractmethod
+    def read_shards(self) -> dict[str, np.ndarray]:
+        """`SHARDED`, in the shapes in which it was given."""
 
     @abstractmethod
     def compilations(self) -> int: ...

@@ -10,7 +10,7 @@ from tfmp.logs import log
 
 # They say where a run trains, what it keeps or when it stops, so a finished run is as right under one value as another.
 _OPERATIONAL = {
-    *("backend", "device", "num_gpus", "xla", "train.report_to"),
+    *("backend", "device", "num_gpus", "xla", "train.report_to", "train.shard_optimizer"),
     *(f"train.{key}" for key in ("log_every", "save_every", "keep_checkpoints", "average_last", "monitor_gpus")),
     *(f"train.{key}" for key in ("max_steps", "max_epochs", "kernels", "recompute", "step_timeout", "worker_timeout")),
 }

@@ -74,7 +74,7 @@ def choose_kernels(config: Config, runtime: Runtime, gpu_query: GpuQuery) -> Ker
     if config.model.feed_forward is None:
         operations.remove("activation")
     if config.model.rotary_theta:
-        operations.insert(1, "rotary")
+        operations.append("rotary")
     capabilities = visible_capabilities(gpu_query)[: runtime.replicas] if runtime.device == "gpu" else []
     is_required = config.train.kernels == "fused"
     if obstacle := _obstacle_to_all(config, runtime, capabilities):
@@ -90,6 +90,11 @@ def with_heads_compared(model: ModelConfig, width: int) -> ModelConfig:
     group = model.heads // model.key_value_heads
     kv_heads = min(model.key_value_heads, max(1, _MOST_SCORES // (group * width**2)))
     return model.model_copy(update={"heads": group * kv_heads, "kv_heads": kv_heads, "head_size": model.head_width})
+
+
+def rows_compared(width: int) -> int:
+    """Of a feed-forward block."""
+    return min(4, max(1, 2048 // width))
 
 
 def _obstacle_to_all(config: Config, runtime: Runtime, capabilities: Sequence[tuple[int, int]]) -> str | None:

@@ -13,6 +13,7 @@ from tfmp.engines.base import Group, State, Tensor
 from tfmp.layers.weights import WeightSpec
 
 _MUON_MOMENTUM = "muon_momentum"
+MOMENTS = ("adam_mean", "adam_square", _MUON_MOMENTUM)
 MOMENTUM = 0.95
 _ROUNDS = 5
 # Jordan's quintic, which raises small singular values fastest and leaves them between about 0.7 and 1.2.
@@ -33,7 +34,7 @@ class Optimizer:
         state = {"weights": weights}
         by_muon = list(filter(self.uses_muon, weights))
         by_adam = [name for name in weights if name not in by_muon]
-        for moment, names in {"adam_mean": by_adam, "adam_square": by_adam, _MUON_MOMENTUM: by_muon}.items():
+        for moment, names in zip(MOMENTS, (by_adam, by_adam, by_muon), strict=True):
             kept = stored.get(moment, {})
             if names:
                 state[moment] = {
@@ -44,27 +45,36 @@ class Optimizer:
             state["ema"] = {name: kept[name] if name in kept else w.copy() for name, w in weights.items()}
         return state | {"scalars": {"updates": np.asarray(stored.get("scalars", {}).get("updates", 0), np.float32)}}
 
-    def apply(self, state: State, gradients: Group, norm: Tensor, rate: Tensor) -> State:
-        """The entries that change."""
+    def moments_and_steps(self, state: State, gradients: Group, norm: Tensor, rate: Tensor) -> tuple[State, Group]:
+        """A value at a time, so it can be given any part of each. Muon's steps are yet to be orthogonalised."""
         settings, updates = self._settings, state["scalars"]["updates"] + 1
         shrink = settings.clip_norm / ops.maximum(norm, settings.clip_norm) if settings.clip_norm else 1.0
         step_size = rate * ops.sqrt(_one_less_power(settings.beta2, updates)) / _one_less_power(settings.beta1, updates)
-        # Early on the average follows closely, so that it does not remember the random start.
-        ema_rate = 1 - ops.minimum(settings.ema_decay, (1 + updates) / (10 + updates))
-        clipped = {name: gradient * shrink for name, gradient in gradients.items()}
-        momenta, muon_steps = next_momenta_and_steps(state.get(_MUON_MOMENTUM, {}), clipped, self._matmul_dtype)
-        new: State = defaultdict(dict, scalars={"updates": updates})
-        for name, gradient in clipped.items():
-            weight = state["weights"][name]
-            if name in momenta:
-                step, new[_MUON_MOMENTUM][name] = muon_steps[name] * (rate * settings.muon_rate_factor), momenta[name]
+        new: State = defaultdict(dict)
+        steps = {}
+        for name, gradient in ((name, gradient * shrink) for name, gradient in gradients.items()):
+            if self.uses_muon(name):
+                momentum = new[_MUON_MOMENTUM][name] = MOMENTUM * state[_MUON_MOMENTUM][name] + gradient
+                steps[name] = gradient + MOMENTUM * momentum  # Nesterov's
             else:
                 mean, square = state["adam_mean"][name], state["adam_square"][name]
                 mean = new["adam_mean"][name] = mean + (gradient - mean) * (1 - settings.beta1)
                 square = new["adam_square"][name] = square + (gradient * gradient - square) * (1 - settings.beta2)
-                step = mean * step_size / (ops.sqrt(square) + settings.epsilon)
+                steps[name] = mean * step_size / (ops.sqrt(square) + settings.epsilon)
+        return new, steps
+
+    def take_steps(self, state: State, steps: Group, rate: Tensor) -> State:
+        """The other entries that change."""
+        settings, updates = self._settings, state["scalars"]["updates"] + 1
+        # Early on the average follows closely, so that it does not remember the random start.
+        ema_rate = 1 - ops.minimum(settings.ema_decay, (1 + updates) / (10 + updates))
+        by_muon = muon_steps({name: step for name, step in steps.items() if self.uses_muon(name)}, self._matmul_dtype)
+        new: State = defaultdict(dict, scalars={"updates": updates})
+        for name, step in steps.items():
+            weight = state["weights"][name]
             if settings.weight_decay and self._specs[name].is_decayed:
                 weight = weight - weight * (settings.weight_decay * rate)
+            step = by_muon[name] * (rate * settings.muon_rate_factor) if name in by_muon else step
             weight = new["weights"][name] = weight - step
             if "ema" in state:
                 new["ema"][name] = state["ema"][name] + (weight - state["ema"][name]) * ema_rate
@@ -75,22 +85,21 @@ def _one_less_power(base: float, exponent: Tensor) -> Tensor:
     return 1 - ops.power(ops.convert_to_tensor(base, "float32"), exponent)
 
 
-def next_momenta_and_steps(momenta: Group, gradients: Group, dtype: str) -> tuple[Group, Group]:
+def muon_steps(momenta: Group, dtype: str) -> Group:
     """Muon (Jordan et al., 2024): momentum whose singular values are all brought near 1.
 
     The steps are for a rate of 1. Their matmuls are in `dtype`, one batch for each shape of matrix.
     """
-    momenta = {name: MOMENTUM * momentum + gradients[name] for name, momentum in momenta.items()}
     by_shape, steps = defaultdict(list), {}
     for name in sorted(momenta):
         by_shape[tuple(momenta[name].shape)].append(name)
     for shape, names in by_shape.items():
-        ahead = [gradients[name] + MOMENTUM * momenta[name] for name in names]  # Nesterov's
+        ahead = [momenta[name] for name in names]
         # Normalised before the cast, since raw gradients lie below fp16's range.
         batch = ops.stack([ops.cast(x / (ops.sqrt(ops.sum(x * x)) + _SMALLEST_NORM), dtype) for x in ahead])
         for name, direction in zip(names, ops.unstack(_orthogonalized(batch)), strict=True):
             steps[name] = ops.cast(direction, "float32") * (_ADAM_STEP_SIZE * math.sqrt(max(shape)))
-    return momenta, steps
+    return steps
 
 
 def _orthogonalized(x: Tensor) -> Tensor:

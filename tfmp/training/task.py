@@ -125,6 +125,13 @@ class Task(ABC):
     @abstractmethod
     def remedies(self) -> "Remedies": ...
 
+    def moments_and_steps(self, state: State, gradients: Group, norm: Tensor, scalars: Tensor) -> tuple[State, Group]:
+        """With `take_steps`, `update` in two halves, for `train.shard_optimizer`. This one works a value at a time."""
+        raise NotImplementedError
+
+    def take_steps(self, state: State, steps: Group, scalars: Tensor) -> State:
+        raise NotImplementedError
+
     def compiler_options(self, shapes: Sequence[Shape], kernels: Kernels) -> CompilerOptions:
         return {}
 

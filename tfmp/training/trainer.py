@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tfmp.checkpoints.manifest import Selection
+from tfmp.checkpoints.store import Arrays
 from tfmp.checkpoints.writer import CheckpointWriter
 from tfmp.config import EarlyStopping
 from tfmp.data.prefetch import Prefetcher
@@ -27,7 +28,8 @@ from tfmp.training.metrics.summary import describe_end, describe_step, start_fie
 from tfmp.training.metrics.throughput import Baselines, Clock, Window
 from tfmp.training.parallel import TrialSum, require_same_weights
 from tfmp.training.plan import Plan
-from tfmp.training.step import StagedBatch, StepMetrics, TrainingStep
+from tfmp.training.program import StepMetrics
+from tfmp.training.step import StagedBatch, TrainingStep
 from tfmp.training.task import Batch, Evaluation, Evaluator
 
 _AGREE_EVERY = 10  # steps between asking the other hosts, not the devices, about signals
@@ -122,6 +124,8 @@ class Session:
         self._compiled: set[Any] = set()
         self._loss_scale: float | None = None
         self._weights_compared_at: int | None = None
+        self._shards_collected_at: int | None = None
+        self._other_shards: list[Arrays] = []
         self._until_closed = ExitStack()
 
     def close(self) -> None:
@@ -289,7 +293,7 @@ class Session:
 
     def _evaluate(self, stop: threading.Event) -> Evaluation:
         """The chief evaluates, and all take its score."""
-        self._compare_weights()  # a signal may have the chief save in the midst of it
+        self._prepare_to_save()  # a signal may have the chief save in the midst of it
         progress, step = self.progress, self.step
         progress.is_evaluation_due = True
         with self._pause("evaluating"), waiting_for("the evaluation"):
@@ -333,7 +337,7 @@ class Session:
 
     def save(self) -> None:
         """Stalls training only to copy the state to the host."""
-        self._compare_weights()
+        self._prepare_to_save()
         with self._pause("saving"):
             if self._workers.is_chief:
                 self._save_on_chief()
@@ -343,7 +347,9 @@ class Session:
         self.writer.wait()
         changes: dict[str, Any] = {"progress": self.progress.model_copy(), "precision": self._engine.runtime.precision}
         changes["is_scheduled"] = self.step % self._settings.save_every == 0 or bool(self.reason_to_stop())
-        state = self.trainer.read_state() | (self._task.hooks.state() if self._task.hooks else {})
+        state = self._training_step.read_state(self._other_shards) | (
+            self._task.hooks.state() if self._task.hooks else {}
+        )
         step, stalled = self.step, self.clock.seconds_so_far()
 
         def report(seconds: float) -> None:
@@ -353,6 +359,15 @@ class Session:
             log.info(f"Saved {folder}: training paused {stalled:.1f} s, writing took {seconds:.1f} s")
 
         self.writer.save(self._plan.manifest.model_copy(update=changes), state, report)
+
+    def _prepare_to_save(self) -> None:
+        """The part that needs every worker."""
+        self._compare_weights()
+        if self._settings.shard_optimizer and self._workers.size > 1 and self._shards_collected_at != self.step:
+            with self._pause("saving"):
+                self._other_shards = []  # first, so that the host never holds the old and the new
+                self._other_shards = self._workers.collect(self.trainer.read_shards())
+            self._shards_collected_at = self.step
 
     def _compare_weights(self) -> None:
         if self._engine.runtime.all_replicas > 1 and self._weights_compared_at != self.step:

@@ -29,7 +29,7 @@ def step_fingerprint(workload: Workload, gpu_query: GpuQuery) -> str:
             "rdrop": bool(config.train.rdrop_weight),
             "fp8": config.train.fp8_output_layer and runtime.precision == "fp8",
             "frozen": [config.train.freeze, config.train.lora],
-            "sum": config.train.reduce_in_16_bits,
+            "sum": [config.train.reduce_in_16_bits, config.train.shard_optimizer],
             "step": [workload.vocabulary, workload.shape.__dict__, runtime],
             "hardware": hardware,
             "variables": {name: os.environ.get(name) for name in SPEED_VARIABLES},

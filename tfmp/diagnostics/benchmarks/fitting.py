@@ -56,6 +56,9 @@ def _savings(workload: Workload) -> Iterator[tuple[list[str], Workload]]:
     yield changes, workload
     if not PRECISIONS[workload.runtime.precision].is_mixed:
         yield (changes := ["--mixed_precision"]), (workload := workload.with_precision("bf16"))
+    if workload.shape.replicas > 1 and not workload.config.train.shard_optimizer:
+        changes, workload = [*changes, "`train.shard_optimizer: true`"], changed(workload, shard_optimizer=True)
+        yield changes, workload
     if not workload.config.train.recompute:
         yield [*changes, "`train.recompute: true`"], changed(workload, recompute=True)
     if not workload.config.train.lora:

@@ -47,7 +47,12 @@ def state_bytes(workload: Workload) -> int:
     Muon stores one moment for a matrix, and its batches take the room of the second while it updates.
     """
     (trained, frozen), item = _trained_and_frozen(workload), _item_bytes(workload)
-    return trained * (_FLOAT32 * (3 + bool(workload.config.optimizer.ema_decay)) + 2 * (item == 2)) + frozen * item
+    moments = 2 * _FLOAT32 * trained // (workload.shape.replicas if workload.config.train.shard_optimizer else 1)
+    return (
+        moments
+        + trained * (_FLOAT32 * (1 + bool(workload.config.optimizer.ema_decay)) + 2 * (item == 2))
+        + frozen * item
+    )
 
 
 def predicted_peak(workload: Workload) -> int:

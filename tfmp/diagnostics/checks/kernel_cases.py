@@ -30,11 +30,11 @@ from tfmp.kernels.interface import (
 )
 from tfmp.kernels.reference import ReferenceKernels
 from tfmp.kernels.tensors import to_float32
-from tfmp.training.kernel_choice import FP8_CASTS, with_heads_compared
+from tfmp.training.kernel_choice import FP8_CASTS, rows_compared, with_heads_compared
 
 # Relative errors. Rounding alone stays under half of these, and one wrong row or mask is far over them.
 _TOLERANCE, _FP8_TOLERANCE, _FP8_CHAIN_TOLERANCE = 0.03, 0.2, 0.35
-_ROWS = 4
+_LOSS_TOKENS = 128
 _NORM_ELEMENTS = 2**21  # enough for the norm's gradient to loop, as it does in a real step
 _FP8_MATMUL = "matmul$f8"
 
@@ -189,7 +189,7 @@ class Cases:
 
     def _feed_forward(self, in_fp8: bool = False) -> Case:
         """The first layer's sums are exact and never zero, or rounding would flip some ReLUs and swamp the error."""
-        model, shape = self._model, (_ROWS, self._width, self._model.hidden_size)
+        model, shape = self._model, (rows_compared(self._width), self._width, self._model.hidden_size)
         ffn = model.feed_forward or FeedForwardConfig(4 * model.hidden_size)  # fp8's casts are compared on one anyway
         activation = Activation(ffn.activation, ffn.is_gated)
         wide = ffn.size * (1 + activation.is_gated)
@@ -205,7 +205,7 @@ class Cases:
         def function(kernels: Kernels, x: Tensor, inner: Tensor, bias: Tensor, outer: Tensor) -> Tensor:
             kernels = _in_fp8(kernels, amax, ["inner", "outer"]) if in_fp8 else kernels
             layers = DenseWeights("inner", inner, bias), DenseWeights("outer", outer, None)
-            dropout = self._dropout(ffn.dropout, _ROWS)
+            dropout = self._dropout(ffn.dropout, shape[0])
             return to_float32(kernels.feed_forward(self._narrow(x), *layers, activation, dropout))
 
         return Case(function, (x, inner, bias, outer), shape, _FP8_TOLERANCE if in_fp8 else _TOLERANCE)
@@ -244,7 +244,7 @@ class Cases:
         return Case(function, (self._normal(*shape), self._normal(*shape), *weights), (), _FP8_CHAIN_TOLERANCE)
 
     def _loss(self) -> Case:
-        vocab_size, hidden, shape = self._config.data.vocab_size, 64, (1, self._width)
+        vocab_size, hidden, shape = self._config.data.vocab_size, 64, (1, min(self._width, _LOSS_TOKENS))
         labels = self._generator.integers(vocab_size, size=shape, dtype=np.int32)
         weights = self._generator.random(shape, np.float32) * 1024  # as a loss scale would, for fp16
 

@@ -16,12 +16,14 @@ from tfmp.errors import CrashError
 from tfmp.files import cache_root, digest_of, file_sha256, write_atomically
 from tfmp.hardware.nvml import GpuQuery
 from tfmp.logs import log
+from tfmp.models.blocks import layer_sizes
 from tfmp.processes.gpu_lock import MemoryShare
 from tfmp.processes.side_by_side import SideBySide
-from tfmp.training.kernel_choice import FP8_CASTS, KernelChoice, choose_kernels, with_heads_compared
+from tfmp.training.kernel_choice import FP8_CASTS, KernelChoice, choose_kernels, rows_compared, with_heads_compared
 
 _MEMORY = 3 * 2**29
 _BYTES_A_SCORE = 40  # for the reference's attention, over both rows of its case
+_BYTES_A_VALUE = 16  # it and its gradient, in float32 and in 16 bits, with some to spare
 
 
 def verified_kernels(config: Config, runtime: Runtime, vocabulary: Vocabulary, processes: SideBySide) -> KernelChoice:
@@ -48,8 +50,10 @@ def _verified(choice: KernelChoice, config: Config, runtime: Runtime, processes:
     log.info(f"Comparing the fused {runtime.precision} kernels with their reference on this GPU")
     width = config.data.max_length
     scores = with_heads_compared(config.model, width).heads * width**2 * ("attention" in choice.fused)
+    block = max((block for layer in layer_sizes(config.model).values() for block in layer), key=lambda x: x.weights)
+    values = block.weights + block.saved * width * rows_compared(width)
     try:
-        memory = _MEMORY + _BYTES_A_SCORE * scores
+        memory = _MEMORY + max(_BYTES_A_SCORE * scores, _BYTES_A_VALUE * values)
         faults = processes.run("the kernels' comparison", memory, find_faults, config, runtime, choice)
     except (CrashError, RuntimeError) as error:
         log.warning(str(error))

@@ -3,14 +3,27 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tfmp.engines.base import LOSS, UNSTORED, CompilerOptions, Group, Program, Stacks, State, Tensor, Trainer
+from tfmp.engines.base import (
+    LOSS,
+    SHARDED,
+    UNSTORED,
+    CompilerOptions,
+    Exchanging,
+    Group,
+    Layout,
+    Program,
+    Stacks,
+    State,
+    Tensor,
+    Trainer,
+)
 from tfmp.engines.facts import Inspection
 from tfmp.engines.jax.inspection import inspect_function
 from tfmp.engines.summing import OVERLAPPING, Buckets, added, over_micro_batches, overlapped_sums, shapes_of
@@ -31,7 +44,8 @@ class JaxTrainer(Trainer):
         """`devices` are those of all machines, and `for_devices` fits the program's compiler options to them."""
         self._program = program
         self._mesh = Mesh(np.array(devices), (_AXIS,))
-        self._state = self._place(state, _EVERYWHERE)
+        self._specs = {name: _SPLIT if name == SHARDED else _EVERYWHERE for name in state}
+        self._state = {name: self._place(group, self._specs[name]) for name, group in state.items()}
         self._queued: deque[Tensor] = deque()  # each step's metrics
         self._traces = 0
         self._for_devices = for_devices
@@ -43,10 +57,10 @@ class JaxTrainer(Trainer):
         shapes = shapes_of(staged[0])
         if shapes not in self._steps:
             options = self._program.compiler_options(shapes) | (OVERLAPPING if self._overlaps else {})
-            specs = (_EVERYWHERE, _SPLIT, _EVERYWHERE)
+            given, results = (self._specs, _SPLIT, _EVERYWHERE), (self._specs, _EVERYWHERE)
             # Unchecked, because the check makes autodiff sum across replicas after every micro-batch.
             step = jax.shard_map(
-                self._replica_step, mesh=self._mesh, in_specs=specs, out_specs=_EVERYWHERE, check_vma=False
+                self._replica_step, mesh=self._mesh, in_specs=given, out_specs=results, check_vma=False
             )
             self._steps[shapes] = jax.jit(step, donate_argnums=0, compiler_options=self._for_devices(options))
         return self._steps[shapes]
@@ -65,14 +79,22 @@ class JaxTrainer(Trainer):
             return jax.lax.scan(lambda total, micro_batch: (added(total, part_of(micro_batch)), None), total, first)[0]
 
         sums = over_micro_batches(jax.tree.map(lambda x: x[0], stacks), layout, part_of, loop, self._overlaps)
-        waited = []
+        waited: list[Tensor] = []
         if self._mesh.size > 1:
-            buckets, all_reduce = Buckets(layout), functools.partial(jax.lax.psum, axis_name=_AXIS)
-            joined = buckets.join(sums)
-            joined, *waited = overlapped_sums(joined, all_reduce) if self._overlaps else [all_reduce(joined)]
-            sums = buckets.split(joined)
+            sums, waited = self._summed(sums, layout)
+        if SHARDED in state:
+            program = cast(Exchanging, self._program)
+            more, longer = self._summed(program.share(state, sums, scalars), program.exchanged())
+            sums, waited = sums | more, list(map(jnp.add, waited, longer))
         state, metrics = self._program.update(state, sums, scalars)
         return state, jnp.concatenate([metrics, *waited])
+
+    def _summed(self, terms: Group, layout: Layout) -> tuple[Group, list[Tensor]]:
+        """Over the replicas; and the seconds that it waited, where that is measured."""
+        buckets, all_reduce = Buckets(layout), functools.partial(jax.lax.psum, axis_name=_AXIS)
+        joined = buckets.join(terms)
+        joined, *waited = overlapped_sums(joined, all_reduce) if self._overlaps else [all_reduce(joined)]
+        return buckets.split(joined), waited
 
     def _place(self, arrays: Any, spec: PartitionSpec) -> Any:
         sharding = NamedSharding(self._mesh, spec)
@@ -112,6 +134,14 @@ class JaxTrainer(Trainer):
         state = jax.device_get({name: group for name, group in self._state.items() if name not in UNSTORED})
         # On a CPU these are views of buffers that the next step overwrites.
         return jax.tree.map(np.array, state) if self._mesh.devices[0].platform == "cpu" else state
+
+    def read_shards(self) -> dict[str, np.ndarray]:
+        def rows(array: Any) -> np.ndarray:
+            return np.concatenate(
+                [each.data for each in sorted(array.addressable_shards, key=lambda x: x.index[0].start)]
+            )
+
+        return {name: rows(array) for name, array in self._state[SHARDED].items()}
 
     def compilations(self) -> int:
         return self._traces

@@ -4,16 +4,29 @@ The host must run ahead of the device, so a step takes nothing that TensorFlow k
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from tfmp.engines.base import FROZEN, LOSS, UNSTORED, Group, Program, Stacks, State, Tensor, Trainer
+from tfmp.engines.base import (
+    FROZEN,
+    LOSS,
+    SHARDED,
+    UNSTORED,
+    Exchanging,
+    Group,
+    Program,
+    Stacks,
+    State,
+    Tensor,
+    Trainer,
+)
 from tfmp.engines.facts import Inspection
 from tfmp.engines.summing import OVERLAPPING, Buckets, added, over_micro_batches, overlapped_sums, shapes_of
 from tfmp.engines.tensorflow.inspection import inspect_function, inspect_xla_program
@@ -30,7 +43,7 @@ class _Int32(NamedTuple):
 
 
 class TensorFlowTrainer(Trainer):
-    """Each replica's step is one XLA program. Where XLA cannot sum, it is two, with the strategy's sum between them."""
+    """Each replica's step is one XLA program. Where XLA cannot sum, it is cut at each of the strategy's sums."""
 
     def __init__(self, devices: Sequence[str], strategy: Any, xla: bool, program: Program, state: State) -> None:
         """`devices` are this machine's. `strategy` is None for a single replica."""
@@ -41,11 +54,13 @@ class TensorFlowTrainer(Trainer):
         self._takes_options = xla and "GPU" in devices[0]
         self._overlaps = bool(strategy) and xla and has_own_gpus(devices)
         self._threads = ThreadPoolExecutor(_MOST_COPIES, "tfmp-copy")
-        self._buckets = Buckets(program.summed())
+        self._buckets = [Buckets(program.summed())]  # for each round of sums
+        self._buckets += [Buckets(cast(Exchanging, program).exchanged())] if SHARDED in state else []
         # Not mirrored variables, over which TensorFlow would trace the step again for each replica.
-        self._variables = list(self._threads.map(functools.partial(_variables_on, state), devices))
+        self._variables = list(self._threads.map(functools.partial(_variables_on, state), devices, itertools.count()))
         self.whole_step = self._compile(functools.partial(self._whole_step, self._variables[0]))
-        parts = [self._whole_step] if self._overlaps else [self._sums_in_buckets, self._update_from_buckets]
+        parts: list[Any] = [self._sums_in_buckets, *[self._share] * (SHARDED in state), self._update_from_buckets]
+        parts = [self._whole_step] if self._overlaps else parts
         self._parts = list(map(self._compile, parts))
         self._step = tf.function(self._distributed_step, autograph=False)
         self._compiled_shapes: set[Any] = set()
@@ -91,20 +106,35 @@ class TensorFlowTrainer(Trainer):
             return self._update(variables, self._sums(_read(variables), stacks, scalars), scalars)
         all_reduce = functools.partial(sum_in_xla, self._strategy)
         sums, waited = overlapped_sums(self._sums_in_buckets(variables, stacks, scalars), all_reduce)
-        return tf.concat([self._update_from_buckets(variables, sums, scalars), waited], 0)
+        rounds = [sums]
+        if SHARDED in variables:
+            sums, longer = overlapped_sums(self._share(variables, rounds, scalars), all_reduce)
+            rounds, waited = [*rounds, sums], waited + longer
+        return tf.concat([self._update_from_buckets(variables, rounds, scalars), waited], 0)
 
     def _sums_in_buckets(self, variables: State, stacks: Stacks, scalars: Tensor) -> list[Tensor]:
-        return self._buckets.join(self._sums(_read(variables), stacks, scalars))
+        return self._buckets[0].join(self._sums(_read(variables), stacks, scalars))
 
-    def _update_from_buckets(self, variables: State, sums: list[Tensor], scalars: Tensor) -> Tensor:
-        return self._update(variables, self._buckets.split(sums), scalars)
+    def _share(self, variables: State, rounds: list[list[Tensor]], scalars: Tensor) -> list[Tensor]:
+        return self._buckets[1].join(
+            cast(Exchanging, self._program).share(_read(variables), self._split(rounds), scalars)
+        )
+
+    def _update_from_buckets(self, variables: State, rounds: list[list[Tensor]], scalars: Tensor) -> Tensor:
+        return self._update(variables, self._split(rounds), scalars)
+
+    def _split(self, rounds: list[list[Tensor]]) -> Group:
+        return {
+            name: x for each, sums in zip(self._buckets, rounds, strict=False) for name, x in each.split(sums).items()
+        }
 
     def _calls(self, stacks: Stacks, scalars: Tensor, make: Callable[..., Tensor]) -> Iterator[tuple[Any, Any]]:
         """A replica's programs and their arguments. `make` gives a stand-in for a sum, from its shape and dtype."""
-        variables = self._variables[0]
+        variables, rounds = self._variables[0], list[list[Tensor]]()
         yield self._parts[0], (variables, stacks, scalars)
-        for update in self._parts[1:]:
-            yield update, (variables, [make([length], dtype) for dtype, length in self._buckets.sizes()], scalars)
+        for part, buckets in zip(self._parts[1:], self._buckets, strict=False):
+            rounds = [*rounds, [make([length], dtype) for dtype, length in buckets.sizes()]]
+            yield part, (variables, rounds, scalars)
 
     def _distributed_step(self, stacks: list[Stacks], scalars: list[Tensor]) -> Tensor:
         if self._strategy is None:
@@ -118,9 +148,10 @@ class TensorFlowTrainer(Trainer):
         def replica_step(replica: int) -> Tensor:
             variables = self._variables[replica]
             result = first(variables, stacks[replica], scalars[replica])
-            for update in rest:
-                sums = list(map(sum_between_programs, result))  # singly, or all would be copied into one
-                result = update(variables, sums, scalars[replica])
+            rounds: list[list[Tensor]] = []
+            for part in rest:
+                rounds = [*rounds, list(map(sum_between_programs, result))]  # singly, or all would be copied into one
+                result = part(variables, rounds, scalars[replica])
             return result
 
         replicas = self._strategy.experimental_distribute_values_from_function(
@@ -209,6 +240,10 @@ class TensorFlowTrainer(Trainer):
         stored = (name for name in self._variables[0] if name not in UNSTORED)
         return {name: {key: np.array(value) for key, value in self.group(name).items()} for name in stored}
 
+    def read_shards(self) -> dict[str, np.ndarray]:
+        groups = [self.group(SHARDED, replica) for replica in range(len(self._devices))]
+        return {name: np.concatenate([group[name] for group in groups]) for name in groups[0]}
+
     def compilations(self) -> int:
         return (self._step if self._strategy else self.whole_step).experimental_get_tracing_count()
 
@@ -230,14 +265,15 @@ class TensorFlowTrainer(Trainer):
             return "\n".join(part.experimental_get_compiler_ir(*given)("optimized_hlo") for part, given in calls)
 
 
-def _variables_on(state: State, device: str) -> State:
+def _variables_on(state: State, device: str, replica: int) -> State:
     def variable(value: np.ndarray) -> tf.Variable:
         with tf.device("CPU:0"):  # a GPU's variable is a copy anyway
             initial = tensor_sharing(np.asarray(value)) if "GPU" in device else value
         with tf.device(device):
             return tf.Variable(initial, trainable=False)
 
-    return tf.nest.map_structure(variable, state)
+    own = {SHARDED: {name: x[replica : replica + 1] for name, x in state[SHARDED].items()}} if SHARDED in state else {}
+    return tf.nest.map_structure(variable, state | own)
 
 
 def _read(variables: State) -> State:

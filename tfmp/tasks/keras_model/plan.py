@@ -27,6 +27,7 @@ _NOT_FOR_KERAS = {
     "train.recompute": "Use `keras.RematScope` in the model's function",
     "train.average_last": "Give the optimizer `use_ema=True`",
     "train.lora": "Call `enable_lora` on its layers in the model's function",
+    "train.shard_optimizer": "A Keras optimizer keeps its state whole",
     "train.kernels": "Your model runs its own layers",
     "train.fp8_output_layer": "fp8 applies to every dense layer whose sizes allow it",
 }

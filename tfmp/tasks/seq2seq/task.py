@@ -113,7 +113,14 @@ class Seq2SeqTask(Task):
         return loss, {}
 
     def update(self, state: State, gradients: Group, norm: Tensor, tallies: Group, scalars: Tensor) -> State:
-        return self._optimizer.apply(state, gradients, norm, scalars[_RATE])
+        moments, steps = self.moments_and_steps(state, gradients, norm, scalars)
+        return moments | self.take_steps(state, steps, scalars)
+
+    def moments_and_steps(self, state: State, gradients: Group, norm: Tensor, scalars: Tensor) -> tuple[State, Group]:
+        return self._optimizer.moments_and_steps(state, gradients, norm, scalars[_RATE])
+
+    def take_steps(self, state: State, steps: Group, scalars: Tensor) -> State:
+        return self._optimizer.take_steps(state, steps, scalars[_RATE])
 
     def compiler_options(self, shapes: Sequence[Shape], kernels: Kernels) -> CompilerOptions:
         # XLA's own matmul kernels are slow to compile, and gain only on tensor cores with passes to absorb.
@@ -143,6 +150,9 @@ class Seq2SeqTask(Task):
             f"{settings.hidden_size}, {sum(spec.size for spec in self._specs.values()):,} weights, "
             f"{vocab_size:,} target tokens{padding}"
         )
+        if train.shard_optimizer:
+            count = self._runtime.all_replicas
+            yield f"Optimizer: each replica holds {f'1/{count}' if count > 1 else 'all'} of its moments"
         if train.rdrop_weight:
             yield f"R-Drop:    weight {train.rdrop_weight:g}; each batch runs twice, and tokens/s and MFU count it once"
         count = sum(self._specs[name].size for name in self._frozen)
