@@ -37,4 +37,5 @@ done
 if [ -f data/wmt-news/val.en ]; then python tests/acceptance/check_flags.py data/wmt-news/val en de; fi
 if [ -f data/multi30k/train.en ]; then
   python tests/acceptance/check_client_job.py "$scratch/t5" data/multi30k "$scratch/client"
+  python tests/acceptance/check_language_model.py "$scratch/peer/bin/python" data/multi30k "$scratch/smol"
 fi
