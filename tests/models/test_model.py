@@ -69,7 +69,7 @@ def test_positions_256_and_257_differ_in_bf16():
 
     positions = ops.convert_to_tensor([[256, 257]], "int32")
     embedded = ops.convert_to_numpy(
-        ops.cast(model._embed(ops.zeros((1, 2, 32)), positions, 300, Pass(), ""), "float32")
+        ops.cast(model.encoder.input_from(ops.zeros((1, 2, 32)), positions, 300, Pass(), ""), "float32")
     )
     np.testing.assert_allclose(embedded[0], position_table(300, 32, "concatenated")[256:258], atol=2**-8)
     assert np.abs(embedded[0, 0] - embedded[0, 1]).max() > 0.3

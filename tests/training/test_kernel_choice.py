@@ -24,8 +24,8 @@ ALL = ("attention", "norm", "activation", "loss")
     ("settings", "fused", "said"),
     [
         ((), ALL, "): attention, norm, activation, loss"),
-        (("data.max_length=2048", "model.head_size=128", "train.batch_tokens=2048"), ALL, "): attention, norm"),
-        (("data.max_length=2049", "train.batch_tokens=4096"), ALL[1:], "attention, as `data.max_length` is over 2048"),
+        (("data.max_length=4096", "model.head_size=256", "train.batch_tokens=4096"), ALL, "): attention, norm"),
+        (("data.max_length=4097", "train.batch_tokens=8192"), ALL[1:], "attention, as `data.max_length` is over 4096"),
         (("model.heads=4",), ALL[1:], "; reference: attention, as `model.hidden_size` / `model.heads`"),
         ((*FLAN_T5, "model.head_size=16", "train.kernels=fused"), ALL, "): attention, norm, activation, loss"),
         (LSTM, ("attention", "norm", "loss"), "reference: recurrence, as the LSTM has no fused kernel"),

@@ -23,7 +23,7 @@ def specs_of(weights):
 
 
 def initial_state(weights, settings):
-    return tensors(Optimizer(settings, specs_of(weights), "float32").initial_state({"weights": weights}))
+    return tensors(Optimizer(settings, specs_of(weights), "float32").initial_state(weights, {}))
 
 
 def update(state, gradients, rate, settings):

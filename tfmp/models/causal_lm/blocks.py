@@ -6,6 +6,7 @@ import numpy as np
 from keras import ops
 
 from tfmp.kernels.interface import AttentionMask, Rotary, Tensor
+from tfmp.kernels.sinusoids import rotary_frequencies
 from tfmp.kernels.tensors import MASKED, shape_of
 from tfmp.layers import attention, feed_forward
 from tfmp.layers.context import INFERENCE, DecodeSizes, DecodeState, Pass, Rows, Step
@@ -22,7 +23,7 @@ class Attention(attention.SelfAttention):
 
     def __init__(self, name: str, policy: str, config: CausalLM, layer: int) -> None:
         super().__init__(name, policy, config, causal=True)
-        self.window, self._frequencies = config.window_of(layer), config.frequencies_of(layer).astype(np.float32)
+        self.window, self._frequencies = config.window_of(layer), _frequencies(config, layer).astype(np.float32)
         roles = ("query", "key") if config.qk_norm else ()
         self.head_norms = [Norm(f"{name}.{role}.norm", policy, config, config.head_width) for role in roles]
         self.output_norm = _output_norm(self, config)
@@ -76,6 +77,15 @@ class FeedForward(feed_forward.FeedForward):
 
     def _expand(self, x: Tensor, run: Pass) -> Tensor:
         return _normed(super()._expand(x, run), self.output_norm, run)
+
+
+def _frequencies(config: CausalLM, layer: int) -> np.ndarray:
+    if config.window_rotary_base and config.window_of(layer):
+        return rotary_frequencies(config.head_width, config.window_rotary_base)
+    frequencies, scaling = rotary_frequencies(config.head_width, config.rotary_base), config.rotary_scaling
+    turns = frequencies * (scaling.original_positions or 0) / (2 * np.pi)
+    kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
+    return frequencies * (kept + (1 - kept) / scaling.factor)
 
 
 def _output_norm(block: Block, config: CausalLM) -> Norm | None:

@@ -3,13 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from pydantic import Field
 
 from tfmp import layers
 from tfmp.config.keys import CountOrZero, Length, Positive, Problem, Section, Share, Size, key
 from tfmp.config.model import BlockSize, FeedForwardConfig, ModelConfig
-from tfmp.kernels.sinusoids import rotary_frequencies
 
 Base = Annotated[float, Field(gt=1, allow_inf_nan=False)]
 
@@ -21,11 +19,6 @@ class RotaryScaling(Section):
     )
     low_freq_factor: Positive = key(1.0, "A frequency with fewer turns in that length is divided in full.")
     high_freq_factor: Positive = key(4.0, "A frequency with more turns in that length is kept.")
-
-    def scaled(self, frequencies: np.ndarray) -> np.ndarray:
-        turns = frequencies * (self.original_positions or 0) / (2 * np.pi)
-        kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
-        return frequencies * (kept + (1 - kept) / self.factor)
 
 
 class CausalLM(ModelConfig):
@@ -59,11 +52,6 @@ class CausalLM(ModelConfig):
 
     def window_of(self, layer: int) -> int | None:
         return None if layer in self.full_attention_layers else self.window
-
-    def frequencies_of(self, layer: int) -> np.ndarray:
-        if self.window_rotary_base and self.window_of(layer):
-            return rotary_frequencies(self.head_width, self.window_rotary_base)
-        return self.rotary_scaling.scaled(rotary_frequencies(self.head_width, self.rotary_base))
 
     @property
     def attention_scale(self) -> float:
