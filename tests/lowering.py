@@ -40,7 +40,7 @@ GEMMA += ("model.head_size=256", "model.qk_norm=true", "model.output_norm=true",
 GEMMA += ("model.full_attention_layers=[1]", "data.max_length=4096")
 OF_GEMMA = {"long_attention_forward": 2, "long_attention_backward": 2, "add_norm_forward": 9, "add_norm_backward": 9}
 VARIANTS["gemma"] = (GEMMA, IN_BLOCKS | SMOOTH | TURNS | OF_GEMMA)
-IN_FP8 = {"gemma": {"quantize_both_ways": 24, "transpose_fp8": 0}}
+IN_FP8 = {"gemma": {"quantize_both_ways": 26, "transpose_fp8": 1}}
 MOST_SHARED_BYTES = 99 * 2**10  # of a block, on sm_86
 
 

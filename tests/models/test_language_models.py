@@ -97,7 +97,7 @@ def test_it_learns_a_new_direction_from_its_prompt_and_resumes_exactly(cli, tmp_
             *["--with_eval"] * (name == "whole"),
         )
         log = cli.ok("train", "--config", preset, tmp_path / "mine.yml", "--device", "cpu", *flags).err
-    assert "with logits at 48 positions of each" in log
+    assert "with logits at 32 positions of each" in log
     np.testing.assert_equal(*(open_trained(tmp_path / name, "120").weights for name in ("whole", "parts")))
     before, *_, after = events(tmp_path / "whole", "eval")
     assert before["chrf"] < 30 < 95 < after["chrf"]

@@ -33,7 +33,7 @@ SOURCE_BIAS = "bias"  # in `DecodeState.source`
 
 @keras.saving.register_keras_serializable(package="tfmp")
 class TranslationModel(keras.Model):
-    target_capacity: int | None = None  # if the targets fill no more of any row, the rest gets no logits
+    target_capacity: int | None = None  # if the targets fill no more of any training row, the rest gets no logits
 
     def __init__(
         self,
@@ -122,16 +122,18 @@ class TranslationModel(keras.Model):
             rows, dropout_keys = rdrop.both_passes(rows, dropout_keys)
             token_weight = token_weight / 2
         kernels = kernels.with_row_keys(dropout_keys)
-        hidden, output = self._hidden(rows, Pass(kernels, dropout_keys, recompute)), self.output_layer()
-        labels, segments, _ = self._targets(rows)
+        labels, segments, _ = target = tuple(
+            each[:, : self.target_capacity] for each in side_of(rows, Plane.TARGET_IDS)
+        )
+        hidden, output = self._hidden(rows, target, Pass(kernels, dropout_keys, recompute)), self.output_layer()
         weights = to_float32(segments > 0) * token_weight
         loss = kernels.loss(hidden, output, labels, weights, smoothing)
         return loss + rdrop.disagreement(hidden, output, weights * rdrop_weight) if rdrop_weight else loss
 
     def score(self, rows: Tensor) -> Tensor:
         """Each target token's log-probability [rows, width], and 0 for padding."""
-        labels, segments, _ = self._targets(rows)
-        everything = log_probabilities(self._hidden(rows, INFERENCE), self.output_layer())
+        labels, segments, _ = target = side_of(rows, Plane.TARGET_IDS)
+        everything = log_probabilities(self._hidden(rows, target, INFERENCE), self.output_layer())
         chosen = ops.take_along_axis(everything, ops.reshape(labels, (-1, 1)), axis=1)
         return ops.where(segments > 0, ops.reshape(chosen, tuple(labels.shape)), 0.0)
 
@@ -249,12 +251,9 @@ class TranslationModel(keras.Model):
         arguments = dict(config)
         return cls(stored_model(arguments.pop("settings")), **arguments)
 
-    def _hidden(self, rows: Tensor, run: Pass) -> Tensor:
+    def _hidden(self, rows: Tensor, target: tuple[Tensor, ...], run: Pass) -> Tensor:
         source = side_of(rows, Plane.SOURCE_IDS)
-        return self._decode(self._targets(rows), self.encode(source, run), source[1], run)
-
-    def _targets(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return tuple(plane[:, : self.target_capacity] for plane in side_of(rows, Plane.TARGET_IDS))
+        return self._decode(target, self.encode(source, run), source[1], run)
 
     def _decode(self, target: tuple[Tensor, ...], memory: Tensor, memory_segments: Tensor, run: Pass) -> Tensor:
         labels, segments, positions = target

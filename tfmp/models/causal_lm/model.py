@@ -42,9 +42,9 @@ class LanguageModel(TranslationModel):
     def _input(self, ids: Tensor, positions: Tensor, run: Pass) -> Tensor:
         return self.decoder.input_from(self.target_embedding(ids), positions, shape_of(ids)[1], run, "target")
 
-    def _hidden(self, rows: Tensor, run: Pass) -> Tensor:
+    def _hidden(self, rows: Tensor, target: tuple[Tensor, ...], run: Pass) -> Tensor:
         """Only where a target's token is predicted. A matmul picks those, since a gather's gradient is slow."""
         ids, segments, positions = side_of(rows, Plane.SOURCE_IDS)
         hidden = self.decoder(self._input(ids, positions, run), rows=Rows(run, segments, positions))
-        is_picked = ops.equal(self._targets(rows)[2][..., None], ops.arange(ids.shape[1], dtype="int32"))
+        is_picked = ops.equal(target[2][..., None], ops.arange(ids.shape[1], dtype="int32"))
         return self._scaled(ops.matmul(ops.cast(is_picked, hidden.dtype), hidden))
