@@ -117,9 +117,12 @@ def test_a_translation_may_be_inflected_or_in_a_compound_and_no_other_word_will_
     assert [word for word in f"{forms} {others}".split() if glossary.form_in(word, found)] == forms.split()
 
 
-def test_training_marks_most_terms_whose_translation_the_target_has(tmp_path):
+def test_training_marks_most_terms_whose_translation_the_target_has_up_to_a_share(tmp_path):
     (path := tmp_path / "terms.tsv").write_text("car\tWagen\ncar\tPKW\ndog\tKöter\n")
     data = tiny_config(f"data.glossary={path}").data
     examples = Examples(data.train[0], data, tokenizers_for(data))
     sources = [examples.of((f"{n} cars, a dog", f"{n} PKWs, ein Hund"))[0].partition(" ")[2] for n in range(100)]
     assert set(sources) == {"| cars | PKW |, a dog", "cars, a dog"} and 60 < examples.marked_pairs < 90
+    for n in range(100, 3000):
+        examples.of((f"{n} cars", f"{n} PKWs"))
+    assert examples.marked_pairs == pytest.approx(200 + 3000 / 6, abs=2)

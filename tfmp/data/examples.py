@@ -9,12 +9,15 @@ from tfmp.data.readers.inline_codes import FORMATTING_TAG
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.errors import InputError
 
+# Few marked pairs teach the marks. Many teach the model to lean on them, which costs BLEU on lines without terms.
+_MOST_MARKED_SHARE, _FEW_PAIRS = 1 / 6, 200
+
 
 class Examples:
-    """A pair's text decides what is done to it, so the same corpus always gives the same rows."""
+    """Nothing is drawn at random, so the same corpus always gives the same rows."""
 
     def __init__(self, corpus: Corpus, data: DataConfig, tokenizers: Tokenizers) -> None:
-        self.marked_pairs = 0
+        self._pairs = self.marked_pairs = 0
         self._codes, self._glossary = Codes(data, tokenizers), None
         if data.glossary:
             self._glossary = read_glossary(data.glossary, corpus.languages(data), bool(corpus.reverse))
@@ -28,7 +31,8 @@ class Examples:
         chance = zlib.crc32(pair[0].encode())
         # An export sees codes as they are, and a line that has no glossary its terms unmarked. So both are taught too.
         source, target = self._codes.mask_pair(*pair, or_not=chance % 2 == 0 and not FORMATTING_TAG.search(pair[0]))
-        if self._glossary and chance // 2 % 4:
+        self._pairs += 1
+        if self._glossary and chance // 2 % 4 and self.marked_pairs < _FEW_PAIRS + _MOST_MARKED_SHARE * self._pairs:
             terms = []
             for term in self._glossary.find(source):
                 for translation in term.translations:
