@@ -13,7 +13,10 @@ from tests.pretrained import FOLDER, LANGUAGE_MODELS, answers, change_json, chan
 from tests.support import Cli
 from tfmp.api.configs import read_config
 from tfmp.checkpoints.trained import open_trained
+from tfmp.data.language_codes import as_trained, language_name
 from tfmp.errors import InputError
+from tfmp.export.huggingface import converter_for
+from tfmp.generate.reading import LineReader
 from tfmp.generate.scorer import encode_pairs
 
 cli = Cli("tensorflow")
@@ -157,22 +160,70 @@ def test_gemma_s_text_model_is_taken_from_one_with_vision_in_the_files_of_transf
     change_weights(folder, with_vision)
     assert "Leaving out vision_tower" in cli.ok("import_hf", "--model", folder, "--output_dir", tmp_path / "run").err
     ours, plain = open_trained(tmp_path / "run"), open_trained(runs["gemma3"])
-    assert (ours.config.model, ours.tokenizers.digest) == (plain.config.model, plain.tokenizers.digest)
-    np.testing.assert_equal(ours.weights, plain.weights)
+    assert ours.config.model == plain.config.model.model_copy(update={"exported_as": "gemma3"})
+    np.testing.assert_equal((ours.weights, ours.tokenizers.digest), (plain.weights, plain.tokenizers.digest))
+    assert converter_for(ours).module_of("model.layers.0.mlp.up_proj.weight").startswith("model.language_model.layers")
+    cli.ok("export", "--model_dir", tmp_path / "run", "--format", "huggingface", "--output_dir", tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == "gemma3_text"
 
 
 @pytest.mark.parametrize("legacy", [False, True])
 def test_sentencepiece_s_first_spaces_stand_where_the_library_puts_them(tmp_path, legacy):
     folder = copied("mistral", tmp_path)
     theirs = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    theirs.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("\u2581", "always" if legacy else "first", False)
+    steps = [tokenizers.normalizers.Prepend("\u2581"), tokenizers.normalizers.Replace(" ", "\u2581")]
+    theirs.normalizer, theirs.pre_tokenizer = tokenizers.normalizers.Sequence(steps), None  # as Llama 2's file has them
     theirs.save(str(folder / "tokenizer.json"))
+    theirs.normalizer = None  # and as `transformers` loads that
+    theirs.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("\u2581", "always" if legacy else "first", False)
     change_json(folder / "tokenizer_config.json", legacy=legacy)
     template = "one[INST]{{ messages[0].content }}[/INST]{{ messages[1].content ~ eos_token if messages[1] }}"
     (folder / "chat_template.jinja").write_text(template)
     run = imported(folder, tmp_path / "run", "--prompt", "{source}")
-    ((source, target),) = encode_pairs(open_trained(run).tokenizers.between((None, None)), [("dog", "Hund")])
-    assert source + target == theirs.encode("one[INST]dog[/INST]Hund<end>").ids
+    cli.ok("export", "--model_dir", run, "--format", "huggingface", "--output_dir", out := tmp_path / "out")
+    for each in (run, imported(out, tmp_path / "again")):
+        ((source, target),) = encode_pairs(open_trained(each).tokenizers.between((None, None)), [("dog", "Hund")])
+        for library in (theirs, tokenizers.Tokenizer.from_file(str(out / "tokenizer.json"))):
+            assert source + target == library.encode("one[INST]dog[/INST]Hund<end>").ids
+
+
+def test_a_base_model_with_a_template_is_taught_its_own_end_token_and_a_pad_without_a_row_is_left_out(tmp_path):
+    folder = copied("qwen3", tmp_path)
+    theirs = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    theirs.add_special_tokens([f"[PAD{number}]" for number in range(50)])
+    theirs.save(str(folder / "tokenizer.json"))
+    change_json(folder / "tokenizer_config.json", pad_token="[PAD49]")
+    change_json(folder / "generation_config.json", eos_token_id=theirs.token_to_id("<end>"))
+    ours = open_trained(imported(folder, tmp_path / "run")).tokenizers.target
+    assert (ours.tokens[ours.end_id], ours.chat.line_ends) == ("<end>", ("<|close|>",))
+    assert "pad_token" not in ours.chat.signs
+
+
+@pytest.mark.parametrize(
+    ("given", "trained", "named"),
+    [
+        ("de-DE", {"en", "de"}, "German"),
+        ("pt-BR", {"pt-PT"}, "Portuguese (Brazil)"),
+        ("pt-BR", {"pt", "pt-BR"}, "Portuguese (Brazil)"),
+        ("zh-TW", {"zh"}, "Chinese (Taiwan)"),
+        ("en_XX", {None}, "English"),
+    ],
+)
+def test_a_language_is_named_as_in_training_where_that_covers_it(given, trained, named):
+    assert language_name(as_trained(given, trained)) == named
+
+
+def test_a_tuned_model_s_longest_source_leaves_room_for_the_prompt_and_the_target(runs, told):
+    def longest(**data):
+        data |= {"train": {"generated": "demo"}}
+        config = read_config([{"train": {"init_from": runs["llama"]}, "data": data}])
+        return LineReader([config], told["llama"]).trained_input
+
+    prompt = len(told["llama"].finish_source([]))
+    assert longest() == (512 - prompt) // 2
+    assert longest(truncate=True, max_source_length=300, max_target_length=212) == 300 - prompt
+    with pytest.raises(InputError, match="between 2 and"):
+        longest(max_source_length=513)
 
 
 def test_fine_tuning_inherits_the_prompt_and_takes_long_rows_and_no_smoothing(runs):

@@ -84,7 +84,7 @@ def test_it_learns_a_new_direction_from_its_prompt_and_resumes_exactly(cli, tmp_
     train = {"init_from": str(imported("qwen3", tmp_path / "base")), "batch_tokens": 384, "effective_batch_tokens": 384}
     settings = {
         "data": data,
-        "train": train | {"eval_every": 60},
+        "train": train | {"eval_every": 60, "save_every": 60},
         "optimizer": {"learning_rate": 0.02, "warmup_steps": 5},
     }
     (tmp_path / "mine.yml").write_text(json.dumps(settings))
@@ -103,6 +103,7 @@ def test_it_learns_a_new_direction_from_its_prompt_and_resumes_exactly(cli, tmp_
     assert before["chrf"] < 30 < 95 < after["chrf"]
     ours, (english, german) = tfmp.Translator(tmp_path / "parts", device="cpu"), pairs[3]
     assert ours.translate([german], target_language="en") == [english]
-    assert ours.translate([english], target_language="de") == [german]
+    assert ours.translate([english], target_language="de-DE") == [german]
+    assert "The average's" in cli.ok("average", "--model_dir", tmp_path / "whole", "--last", 2, "--device", "cpu").err
     other = ("--model_dir", tmp_path / "parts", "--set", "data.prompt='{source}'", "--set", "train.max_steps=121")
     assert "cannot resume exactly" in cli.refused("train", "--config", preset, tmp_path / "mine.yml", *other)

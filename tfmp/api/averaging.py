@@ -41,7 +41,7 @@ def _wins(run: RunDirectory, runtime: Runtime, average: Checkpoint, if_untested:
         return if_untested
     rival, description = run.best_or_newest()
     held_out, metric = sets[0], config.train.eval_metric
-    tokenizers = run.read_tokenizers(config.data.source_end_token)
+    tokenizers = run.read_tokenizers(config.data.source_end_token).prompted(config.data.prompt)
     try:
         with waiting_for("the average to be evaluated"):
             trained = Trained(config, tokenizers, average.inference_weights(), "the average", average.manifest)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tfmp.config import Config
-from tfmp.config.combinations import model_conflicts
+from tfmp.config.combinations import length_conflicts, model_conflicts
 from tfmp.config.families import plugin_scope
 from tfmp.config.loading import merge_config, validate_config
 from tfmp.config.schema import Backend
@@ -48,6 +48,6 @@ def read_config(
         from tfmp.tasks.seq2seq.base_model import with_inherited_settings
 
         config = with_inherited_settings(config)
-    for _, problem in model_conflicts(config):
+    for _, problem in (*length_conflicts(config.data), *model_conflicts(config)):
         raise InputError(f"With the settings of {config.train.init_from}: {problem}")
     return config

@@ -13,7 +13,7 @@ from tfmp.errors import InputError
 from tfmp.files import require_empty
 from tfmp.generate.source_tags import language_codes
 from tfmp.importers.huggingface.checkpoint import read_hf_weights
-from tfmp.importers.huggingface.hub import SETTINGS, ModelSource
+from tfmp.importers.huggingface.hub import SETTINGS, TOKENIZER, ModelSource
 from tfmp.importers.huggingface.settings import Settings
 from tfmp.importers.huggingface.weights import converted_weights
 from tfmp.logs import log
@@ -40,7 +40,7 @@ def import_hf(
     converter = settings.converter(name)  # before the weights are downloaded
     if prompt and converter.fixed["type"] != "causal_lm":
         raise InputError(f"--prompt is for a language model, and {name} is a {converter.title}. Use --source_prefix.")
-    folder = source.folder_with_weights()
+    folder = source.folder_with(TOKENIZER)
 
     hf = converter.read_tokenizer(folder)
     target = settings.with_bans(hf.target)
@@ -56,6 +56,7 @@ def import_hf(
         _describe_prompt(tokenizers.prompt, target, (source_language, target_language))
     if languages[1] and source_prefix is None and (codes := language_codes(tokenizers.source)):
         source_prefix = f"{language_token(languages[1], codes)} "
+    folder = source.folder_with_weights()
     weights = {converter.full_name(key): tensor for key, tensor in read_hf_weights(folder).items()}
     model, decoding = (
         converter.fixed | converter.read_settings(folder, weights),

@@ -31,6 +31,8 @@ def find_conflicts(config: Config) -> Iterator[Problem]:
             ("data", "extend_vocabulary"),
             "`data.extend_vocabulary` extends the tokenizer of `train.init_from`. Set that too, or remove it.",
         )
+    if not config.train.init_from or "max_length" in config.data.model_fields_set:  # or else it is yet to be inherited
+        yield from length_conflicts(config.data)
     yield from model_conflicts(config)
     if config.train.lora and config.optimizer.name == "muon":
         yield ("optimizer", "name"), "Muon updates whole matrices, which `train.lora` freezes. Use adamw."
@@ -68,6 +70,15 @@ def model_conflicts(config: Config) -> Iterator[Problem]:
         )
 
 
+def length_conflicts(data: DataConfig) -> Iterator[Problem]:
+    for key in ("max_source_length", "max_target_length"):
+        if not 2 <= (getattr(data, key) or 2) <= max(2, data.max_length):
+            yield (
+                ("data", key),
+                f"`data.{key}` must lie between 2 and `data.max_length` ({data.max_length}). Change either.",
+            )
+
+
 def _data_conflicts(data: DataConfig) -> Iterator[Problem]:
     for index, corpus in enumerate(data.train):
         yield from _corpus_conflicts(corpus, ("data", "train", index), data)
@@ -80,12 +91,6 @@ def _data_conflicts(data: DataConfig) -> Iterator[Problem]:
         yield ("data", "temperature"), "`data.temperature` works out the weights. Remove it, or the corpora's own."
     if data.filters.eval_overlap and not data.eval:
         yield ("data", "filters", "eval_overlap"), "`eval_overlap` compares with `data.eval`. Add that, or remove it."
-    for key in ("max_source_length", "max_target_length"):
-        if not 2 <= (getattr(data, key) or 2) <= max(2, data.max_length):
-            yield (
-                ("data", key),
-                f"`data.{key}` must lie between 2 and `data.max_length` ({data.max_length}). Change either.",
-            )
     if data.prompt is not None and (problem := prompt_problem(data.prompt)):
         yield ("data", "prompt"), f"`data.prompt` {problem}"
     if data.max_length < 2:

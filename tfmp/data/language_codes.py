@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import langcodes
 
@@ -56,9 +56,21 @@ def language_name(name: str) -> str:
     """In English, for a prompt. What is no code is taken for a name already."""
     if not re.fullmatch(r"[a-z]{2,3}([-_]\w+)*|[A-Z]{2}([-_]\w+)*", name):
         return name
-    if not langcodes.tag_is_valid(tag := name.replace("_", "-")):
+    if not langcodes.tag_is_valid(tag := name.replace("_", "-").removesuffix("-XX")):  # mBART's "anywhere"
         raise InputError(f"{name!r:.60} is no language's code. Give one such as de or pt-BR, or a name such as German.")
     return langcodes.get(tag).simplify_script().display_name()
+
+
+def as_trained(name: str, trained: Collection[str | None]) -> str:
+    """A model that was prompted with "German" has never read "German (Germany)"."""
+    if name in trained or not (wanted := _parsed(name)):
+        return name
+    for each in sorted(filter(None, trained)):
+        if (known := _parsed(each)) and known.territory in (None, wanted.territory):
+            ours, theirs = known.maximize(), wanted.maximize()
+            if (ours.language, ours.script) == (theirs.language, theirs.script):
+                return each
+    return name
 
 
 def _tag(name: str) -> str:

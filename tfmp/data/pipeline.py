@@ -54,6 +54,17 @@ def _without_prefix_space(step: dict[str, Any] | None) -> dict[str, Any] | None:
     return step | inner | ({"add_prefix_space": False} if step["type"] == "ByteLevel" else {})
 
 
+def with_prepend_scheme(content: bytes, scheme: str) -> bytes:
+    """Says where a converted SentencePiece model puts a space before text, which older files leave to their class."""
+    parts = json.loads(content)
+    step = parts["pre_tokenizer"] or {"type": "Metaspace", "replacement": "\u2581", "split": False}
+    if step["type"] != "Metaspace":
+        return content
+    step = {key: value for key, value in step.items() if key != "add_prefix_space"} | {"prepend_scheme": scheme}
+    parts |= {"normalizer": _without_prefix_space(parts["normalizer"]), "pre_tokenizer": step}
+    return json.dumps(parts, ensure_ascii=False).encode()
+
+
 def unigram_pipeline(pieces: Sequence[tuple[str, float]], unknown_id: int, rules: bytes) -> tokenizers.Tokenizer:
     """What a SentencePiece model with those pieces and those rules of normalisation does."""
     built = tokenizers.Tokenizer(tokenizers.models.Unigram(list(pieces), unknown_id, False))

@@ -27,7 +27,7 @@ class Chat(BaseModel, frozen=True, extra="forbid"):
     trims: bool = False  # it takes the spaces off both ends of the message
     signs: dict[str, str] = {}  # by their keys in tokenizer_config.json
     other_ends: tuple[str, ...] = ()
-    line_ends: tuple[str, ...] = ()  # a model that does not chat has ended its translation with any of these
+    line_ends: tuple[str, ...] = ()  # which also end a translation, though the model's settings do not name them
 
 
 class TokenTable(BaseModel, frozen=True, extra="forbid"):

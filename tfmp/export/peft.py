@@ -21,9 +21,10 @@ def export_peft(trained: Trained, folder: Path) -> None:
         )
     modules: list[str] = []
     tensors: Arrays = {}
-    for weight in converter_for(trained).weights(trained.config.model, trained.tokenizers.vocabulary):
+    converter = converter_for(trained)
+    for weight in converter.weights(trained.config.model, trained.tokenizers.vocabulary):
         for name, (down, up) in zip(weight.hf, factors_of(trained.weights, weight.ours), strict=False):
-            modules.append(module := name.removesuffix(".weight"))
+            modules.append(module := converter.module_of(name))
             tensors |= {f"base_model.model.{module}.lora_{key}.weight": x.T for key, x in (("A", down), ("B", up))}
     if (base := trained.manifest.imported_from) is None:
         log.warning(

@@ -12,7 +12,7 @@ from tfmp.checkpoints.store import Arrays
 from tfmp.checkpoints.trained import Trained
 from tfmp.config import DecodingConfig, load_config
 from tfmp.data.glossary import Glossary, read_glossary
-from tfmp.data.language_codes import Languages, is_same_language, language_token
+from tfmp.data.language_codes import Languages, as_trained, is_same_language, language_token
 from tfmp.engines import Runtime, open_engine
 from tfmp.engines.remedies import cuda_remedy
 from tfmp.errors import HardwareError, InputError
@@ -80,6 +80,9 @@ class LoadedModel:
             if side == "target" and trained != {self.config.languages[1] or ""}:
                 log.warning(f"This model cannot be told its target language, so check that what it writes is {name}.")
         source, target = (name or own for name, own in zip(given, self.config.languages, strict=True))
+        if self.tokenizers.prompt:
+            sides = zip((source, target), self.config.trained_languages, strict=True)
+            source, target = (name and as_trained(name, trained) for name, trained in sides)
         self.tokenizers.between((source, target))
         return source, target
 

@@ -45,6 +45,9 @@ class LineReader:
         self.tags = SourceTags.of(config, tokenizers.source)
         self.codes = Codes(config.data, tokenizers, config.decoding.source_tags)
         self.trained_input, self.trained_output = map(min, zip(*(c.data.length_limits for c in configs), strict=True))
+        if tokenizers.prompt and config.data.train:  # its rows held the prompt and the target too
+            room = self.trained_input - len(tokenizers.between(("en", "en")).finish_source([]))
+            self.trained_input = max(2, room if config.data.max_source_length else room // 2)
         self.positions = min(each.model.position_limit or 2**30 for each in configs)
         self.marks_terms = all(each.data.glossary for each in configs)
 

@@ -262,6 +262,10 @@ class Converter(ABC, Generic[Model]):
         """Of a stored weight, as `weights` spells it."""
         return name
 
+    def module_of(self, weight: str) -> str:
+        """In the model that was imported, for PEFT."""
+        return weight.removesuffix(".weight")
+
     @abstractmethod
     def read_settings(self, folder: Path, weights: Stored) -> dict[str, Any]:
         """The keys of `model`, beside the fixed ones."""

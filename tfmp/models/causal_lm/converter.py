@@ -222,15 +222,18 @@ class Gemma3(Llama):
 
 
 class Gemma3WithVision(Gemma3):
-    """Only its text model is taken, and an export is of that."""
+    """Only its text model is taken, and an export is of that. An adapter is for the whole model."""
 
     model_type = "gemma3"
 
     def read_config(self, folder: Path) -> HuggingFaceConfig:
         return HuggingFaceConfig.of(folder, self.defaults, section="text_config")
 
-    def read_settings(self, folder: Path, weights: Stored) -> dict[str, Any]:
-        return super().read_settings(folder, weights) | {"exported_as": Gemma3.model_type}
+    def hf_settings(self, model: CausalLM, tokenizers: Tokenizers, max_length: int) -> dict[str, Any]:
+        return super().hf_settings(model, tokenizers, max_length) | {"model_type": Gemma3.model_type}
+
+    def module_of(self, weight: str) -> str:
+        return super().module_of(weight).replace("model.", "model.language_model.", 1)
 
     def full_name(self, name: str) -> str:
         return name.removeprefix("language_model.").replace("model.language_model.", "model.")

@@ -1,5 +1,6 @@
 """A language model's tokenizer: which tokens are no text, which end an answer, and what goes around a prompt."""
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,10 +8,11 @@ from typing import Any
 
 import tokenizers as library
 
-from tfmp.data.pipeline import PIPELINE_FILE, load_pipeline
+from tfmp.data.pipeline import PIPELINE_FILE, load_pipeline, with_prepend_scheme
 from tfmp.data.token_table import Chat
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.errors import InputError
+from tfmp.logs import log
 from tfmp.models.causal_lm.chat import render
 from tfmp.models.huggingface import AddedToken, HuggingFaceFile, TheirTokenizer, read_file, read_json, token_table
 
@@ -46,7 +48,7 @@ def read_tokenizer(folder: Path, size: int, end_ids: Sequence[int]) -> TheirToke
     # Gemma's text models have no row for the token that stands for an image.
     tokens = {index: token for token, index in ids.items() if index < size or token not in added}
     added = {token: each for token, each in sorted(added.items(), key=lambda x: ids[x[0]]) if ids[token] < size}
-    signs = {key: sign for key, sign in options.signs().items() if sign in ids}
+    signs = {key: sign for key, sign in options.signs().items() if ids.get(sign, size) < size}
     ends = [*filter(None, [signs.get("eos_token")]), *(tokens[index] for index in end_ids if index in tokens)]
     is_markup = re.compile(r"<\S+>|\[\S+\]").fullmatch
     controls = [t for t, each in added.items() if each.special or (is_markup(t) and t in (template or ""))]
@@ -60,8 +62,10 @@ def read_tokenizer(folder: Path, size: int, end_ids: Sequence[int]) -> TheirToke
                 f"{folder / PIPELINE_FILE}: {token.content} has `lstrip` or `rstrip`, which tfmp does not have. "
                 "Turn those off there."
             )
-    if options.add_prefix_space is not False and theirs.encode("a", add_special_tokens=False).tokens[0] != "a":
-        chat = _with_prefix_spaces(chat, controls, after_each=bool(options.legacy))
+    if theirs.encode("a", add_special_tokens=False).tokens[0] != "a":
+        scheme = "never" if options.add_prefix_space is False else "always" if options.legacy else "first"
+        content = with_prepend_scheme(content, scheme)  # since an export's class goes by the file alone
+        chat = chat if scheme == "never" else _with_prefix_spaces(chat, controls, after_each=scheme == "always")
     table = token_table(
         tokens,
         size,
@@ -98,11 +102,16 @@ def _chat(
     folder: Path,
     ends: list[str],
 ) -> Chat:
-    """The token that closes the template's answer goes first in `ends`."""
+    """The token that closes the template's answer goes first in `ends`, if it is among them."""
     if template:
         before, after, lead, closing, trims = render(template, signs, str(folder))
-        ends[:0] = sorted((token for token in controls if closing.lstrip().startswith(token)), key=len)[-1:]
-        return Chat(template=template, before=before, after=after, lead=lead, trims=trims, signs=signs)
+        closer = max((token for token in controls if closing.lstrip().startswith(token)), key=len, default=None)
+        chat = Chat(template=template, before=before, after=after, lead=lead, trims=trims, signs=signs)
+        if closer and ends and closer not in ends:  # a base model, such as Qwen's, may never have learnt to write it
+            log.info(f"The template's {closer} is none of the model's end tokens, so training teaches {ends[0]}")
+            return chat.model_copy(update={"line_ends": (closer,)})
+        ends[:0] = filter(None, [closer])
+        return chat
     encoded = theirs.encode("a")
     opening = encoded.tokens[: encoded.special_tokens_mask.index(0)]
     texts = theirs.decode_batch([[index] for index in range(theirs.get_vocab_size())])
@@ -129,4 +138,5 @@ def write_tokenizer(tokenizers: Tokenizers, folder: Path) -> dict[str, Any]:
     (folder / PIPELINE_FILE).write_bytes(target.pipeline_with_ids())
     if target.chat.template:
         (folder / TEMPLATE_FILE).write_text(target.chat.template, encoding="utf-8")
-    return {"tokenizer_class": "PreTrainedTokenizerFast", **target.chat.signs}
+    is_legacy = (json.loads(target.pipeline.content)["pre_tokenizer"] or {}).get("prepend_scheme") == "always"
+    return {"tokenizer_class": "PreTrainedTokenizerFast", "legacy": is_legacy, **target.chat.signs}
