@@ -9,6 +9,7 @@ glossary is those words. A model that WORK already has is not trained again.
 import json
 import random
 import re
+import statistics
 import subprocess
 import sys
 from collections import Counter
@@ -24,6 +25,7 @@ from tfmp.data.glossary import Glossary
 
 LANGUAGES = ("en", "de")
 STEPS, SEGMENTS = 150, 200
+SEEDS = (1, 2)  # BLEU is their mean, since the order of the batches alone moves it
 # Chosen by a model, as words that t5-small would not write. `unseen_terms` makes sure that training has none.
 NEW_TERMS = {
     "bicycle": "Velo",
@@ -146,14 +148,16 @@ def main(base, corpus, work):
         data |= dict(zip(("source_language", "target_language"), LANGUAGES, strict=True))
         settings = {"data": data, "train": {"init_from": str(base.resolve()), "batch_tokens": 1024, "max_steps": STEPS}}
         (work / "mine.yml").write_text(json.dumps(settings))
-        run_tfmp("train", "--config", "finetune.yml", work / "mine.yml", "--model_dir", work / name)
-    for model in (base, work / "taught"):
+        for seed in SEEDS:
+            flags = ("--model_dir", work / f"{name}{seed}", "--seed", seed)
+            run_tfmp("train", "--config", "finetune.yml", work / "mine.yml", *flags)
+    for model in (base, work / "taught1"):
         check_delivery(model, work)
 
     glossary, bleu = Glossary(terms.items(), LANGUAGES), {}
     with_terms = [source for source, _ in test if glossary.find(source)]
     sources, references = zip(*(pair for pair in test if not glossary.find(pair[0])), strict=True)
-    for name in ("taught", "plain"):
+    for name in (f"{kind}{seed}" for kind in ("taught", "plain") for seed in SEEDS):
         translator = tfmp.Translator(work / name, device="cpu")
         texts = translator.translate([*with_terms, *sources], glossary=work / "unseen.tsv", beam_size=1)
         (work / f"{name}.txt").write_text("\n".join(texts), encoding="utf-8")
@@ -166,7 +170,9 @@ def main(base, corpus, work):
         bleu[name] = sacrebleu.corpus_bleu(texts[len(with_terms) :], [references]).score
         print(f"{name}: {sum(used)} of {len(used)} terms appear; BLEU {bleu[name]:.2f} on {len(sources)} lines without")
         assert sum(used) >= 0.9 * len(used)
-    assert bleu["taught"] >= bleu["plain"] - 0.5
+    fall = statistics.mean(bleu[f"plain{seed}"] - bleu[f"taught{seed}"] for seed in SEEDS)
+    print(f"Teaching the marks costs {fall:.2f} BLEU")
+    assert fall <= 0.5
 
 
 if __name__ == "__main__":

@@ -179,6 +179,8 @@ def check(peer, model, work):
     first, second = (
         load_file(next(folder.glob("checkpoints/*/weights.safetensors"))) for folder in (parent, work / "again")
     )
+    if "output.bias" not in first and "output.bias" in second:  # `transformers` fills in a BART's
+        assert not second.pop("output.bias").any()
     assert first.keys() == second.keys() and all(first[name].tobytes() == second[name].tobytes() for name in first)
     print(f"{model}: its export gives the same answers and weights, and imports the same from a pickle", flush=True)
     if sum(weight.size for weight in first.values()) > MOST_TRAINED:

@@ -75,6 +75,7 @@ def test_bad_input_raises_tfmp_s_own_error(call, said):
         call()
 
 
+@pytest.mark.slow
 def test_a_translator_leaves_jax_s_settings_and_the_environment_alone(tmp_path):
     script = f"""
 import os, jax, tfmp

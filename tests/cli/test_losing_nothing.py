@@ -38,6 +38,7 @@ def translate(cli, trained_run, tmp_path):
     return lambda output: cli.run(*common, "--output", output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_a_signal_saves_even_when_the_log_is_dead(cli, tmp_path, number):
     arguments = tiny_arguments(tmp_path, "train.max_steps=100000", "xla=false")

@@ -115,7 +115,7 @@ def test_an_embedding_s_gradient_is_dense_before_it_is_summed(make_engine, backe
     assert kinds and "IndexedSlices" not in kinds
 
 
-@pytest.mark.slow("jax")
+@pytest.mark.slow
 def test_the_lstm_trains_through_xla_with_accumulation_and_recomputing(make_engine, engine):
     _, expected = first_gradient(make_step(engine, *LSTM), some_rows())
     _, gradient = first_gradient(
@@ -173,6 +173,7 @@ def test_xla_knows_how_many_micro_batches_there_are_so_the_host_need_not_ask(mak
     assert '"known_trip_count":{"n":"4"}' in step.trainer.optimized_hlo(stage(step, some_rows(), micro_batches=4))
 
 
+@pytest.mark.slow("jax")
 def test_batches_that_are_staged_together_each_give_their_own_step(make_engine):
     together, singly = (make_step(make_engine(replicas=2)) for _ in range(2))
     batches = [some_rows(seed) for seed in range(3)]

@@ -61,6 +61,7 @@ def test_the_manual_s_ctranslate2_example(cli, trained_run, tmp_path, monkeypatc
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ctranslate2", "huggingface"])
 def test_rotary_positions_and_grouped_heads_are_refused_by_name(trained_run, tmp_path, kind):
     trained = open_trained(trained_run)
@@ -102,7 +103,7 @@ def test_quantised_exports_are_smaller_and_close(cli, trained_run, tmp_path):
     assert "not an empty folder" in cli.refused("export", *arguments)
 
 
-@pytest.mark.slow("jax")
+@pytest.mark.slow
 def test_a_keras_file_opens_in_a_fresh_process_as_the_manual_shows_and_takes_any_shape(cli, trained_run, tmp_path):
     cli.ok("export", "--model_dir", trained_run, "--format", "keras", "--output_dir", tmp_path / "exported")
     example = serving_example("keras")

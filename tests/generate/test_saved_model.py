@@ -77,6 +77,7 @@ def test_a_multilingual_model_needs_a_code_and_gives_it_to_each_sentence(tmp_pat
         served.translate(["three."])
 
 
+@pytest.mark.slow
 def test_without_tfmp_the_manual_s_program_translates_as_tfmp_does(cli, trained_run, tmp_path):
     lines = [
         *SOURCES,

@@ -38,6 +38,7 @@ def test_13_lines_in_are_13_lines_out_whatever_they_hold(cli, trained_run, trans
     assert "Line 8 has 5,000 tokens" in log
 
 
+@pytest.mark.slow
 def test_the_text_does_not_depend_on_the_batch_size(translator):
     loaded = translator._loaded
     texts = []
@@ -146,7 +147,7 @@ def test_without_splitting_a_line_longer_than_any_in_training_is_still_translate
     assert "translated in 8 parts" in capsys.readouterr().err
 
 
-@pytest.mark.slow("jax")
+@pytest.mark.slow
 def test_the_lstm_learns_and_searches_in_fp16_and_is_refused_by_ctranslate2(cli, tmp_path):
     settings = ("train.max_steps=150", "optimizer.learning_rate=2e-2", "model.dropout=0", *LSTM)
     cli.ok("train", *tiny_arguments(tmp_path, *settings))

@@ -47,7 +47,7 @@ def translator(run):
     return tfmp.Translator(run, device="cpu")
 
 
-@pytest.mark.slow("jax")
+@pytest.mark.slow
 def test_an_ensemble_of_one_model_twice_is_that_model(run, translator):
     twice = tfmp.Translator([run, run], device="cpu")
     for ours, theirs in zip(twice.search(SOURCES), translator.search(SOURCES), strict=True):
@@ -181,7 +181,7 @@ def test_the_form_of_the_search_for_a_gpu_finds_the_same(run, backend):
         assert [each.score for each in ours] == pytest.approx([each.score for each in theirs], abs=1e-4)
 
 
-@pytest.mark.slow("jax")
+@pytest.mark.slow
 def test_a_checkpoint_s_folder_is_compared_and_never_with_itself(cli, trained_run, tmp_path):
     sources, targets = zip(*demo_pairs("test")[:4], strict=True)
     first, *_, last = sorted((trained_run / "checkpoints").glob("step-*"))

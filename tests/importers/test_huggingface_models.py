@@ -98,7 +98,7 @@ def enlarge(weights):
     weights["encoder.block.1.layer.1.DenseReluDense.wo.weight"] *= 1000
 
 
-@pytest.mark.slow("jax")
+@pytest.mark.slow
 def test_a_model_that_outgrows_fp16_is_refused_before_it_trains_or_translates(cli, tmp_path):
     change_weights(folder := copied("t5", tmp_path), enlarge)
     run = imported(folder, tmp_path / "parent")
@@ -117,7 +117,7 @@ def test_a_model_that_outgrows_fp16_is_refused_before_it_trains_or_translates(cl
     assert not (tmp_path / "run" / "checkpoints").exists()
 
 
-@pytest.mark.slow("jax")
+@pytest.mark.slow
 def test_renormalize_logits_gives_a_banned_token_no_say_and_is_exported(cli, tmp_path):
     def search(bias):
         folder = copied("marian", tmp_path / str(bias))

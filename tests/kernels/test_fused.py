@@ -443,7 +443,7 @@ def test_stored_ranges_are_kept_unless_the_output_layer_has_joined_or_left():
     ]
 
 
-@pytest.mark.slow("jax")
+@pytest.mark.slow
 @pytest.mark.parametrize("operations", [("attention", "loss"), ("norm", "activation")], ids=str)
 def test_fused_and_reference_operations_mix_and_are_recomputed(engine, reference, operations):
     step = fused_step(engine, "fp32", "train.recompute=true", operations=operations)

@@ -34,7 +34,7 @@ def weights_in(folder):
     return keras.saving.load_model(folder / "model.keras", compile=False).get_weights()
 
 
-@pytest.mark.slow("jax")
+@pytest.mark.slow
 def test_the_manual_s_example_is_logged_against_fp32_and_evaluated(cli, tmp_path):
     example = ROOT / "examples" / "own_model.py"
     flags = ("--model", f"{example}:build", "--data", f"{example}:batches", "--model_dir", tmp_path, "--device", "cpu")

@@ -45,6 +45,7 @@ def stop_by_signal(monkeypatch, at):
     monkeypatch.setattr(Session, "run_step", signalling)
 
 
+@pytest.mark.slow("jax")
 @pytest.mark.parametrize(
     ("build", "data"),
     [

@@ -31,7 +31,7 @@ GREEK = {"red dog.": "\u03bb\u03cd\u03ba\u03bf\u03c2", "big house.": "\u03c0\u03
 FROZEN = "train.freeze=[encoder, target_embedding, decoder.0.ffn.output]"
 
 
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 def test_frozen_weights_stay_and_cost_neither_moments_nor_matmuls(make_engine):
     engine, settings = (
         make_engine(replicas=2),

@@ -130,7 +130,7 @@ def test_workers_that_shard_the_optimizer_save_all_of_it_and_one_process_goes_on
     assert all(relative_error(ours[group], theirs[group]) < 1e-3 for group in theirs)
 
 
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 def test_workers_sum_in_16_bits_and_stop_early_together(backend, start_worker, tmp_path):
     settings = ("precision=bf16", "train.reduce_in_16_bits=true", "train.eval_metric=chrf", "decoding.beam_size=1")
     settings += (

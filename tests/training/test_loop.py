@@ -77,7 +77,7 @@ def test_two_replicas_evaluating_and_stopping_early(cli, tmp_path, monkeypatch):
     assert trained[-1]["training_seconds"] < 1000
 
 
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 def test_a_starved_input_is_named_once_and_an_epoch_limit_ends_the_run(cli, tmp_path, monkeypatch):
     take, run_step = RowStream.take, trainer.Session.run_step
     compiled = []

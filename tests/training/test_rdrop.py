@@ -51,7 +51,7 @@ def test_the_loss_is_the_mean_of_two_passes_plus_their_weighted_disagreement(eng
     assert whole[0].loss - mean == pytest.approx(2 * (halved - mean), rel=1e-3)
 
 
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-5), ("fp16", 0.04)])
 def test_replicas_and_micro_batches_give_the_same_update(make_engine, whole, precision, error):
     step = make_step(make_engine(precision, replicas=2), *RDROP, "optimizer.loss_scale=1024")

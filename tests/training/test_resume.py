@@ -104,7 +104,7 @@ def test_a_finished_run_is_left_alone_but_for_a_missing_average(cli, first_seven
     assert run.select("average")[0].manifest.averaged_steps == [7]  # step 5 was saved only for being the best
 
 
-@pytest.mark.slow("jax")
+@pytest.mark.slow
 def test_saves_for_a_best_score_neither_push_out_the_scheduled_ones_nor_are_averaged(cli, tmp_path):
     settings = ("train.eval_every=1", "train.save_every=4", "train.keep_checkpoints=3", "train.average_last=3")
     train(cli, tmp_path, 12, *settings, "precision=fp32", "train.early_stopping.patience=0")

@@ -49,7 +49,7 @@ def split(name):
     return f"data.train=[{{tfds: wmt14_translate/de-en, split: '{name}'}}]"
 
 
-@pytest.mark.slow("tensorflow")
+@pytest.mark.slow
 def test_the_preset_trains_on_two_replicas_and_evaluates(cli, big, tmp_path):
     """In a process of its own, where reading must leave TensorFlow's devices open to change."""
     flags = ("--model_dir", tmp_path, "--with_eval", "--device", "cpu", "--num_gpus", 2)

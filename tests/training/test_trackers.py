@@ -114,6 +114,7 @@ def test_both_receive_a_run_and_its_resume(cli, tmp_path):
     assert not [file for record in records for file in record.files.files]
 
 
+@pytest.mark.slow
 def test_steps_that_are_trained_again_are_sent_only_if_they_differ(tmp_path):
     with suppress(StoppedError), reporting(tmp_path / "run", BOTH) as reporter:
         for step in (1, 2, 3):
