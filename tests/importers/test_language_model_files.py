@@ -205,6 +205,7 @@ def test_a_base_model_with_a_template_is_taught_its_own_end_token_and_a_pad_with
         ("de-DE", {"en", "de"}, "German"),
         ("pt-BR", {"pt-PT"}, "Portuguese (Brazil)"),
         ("pt-BR", {"pt", "pt-BR"}, "Portuguese (Brazil)"),
+        ("pt_br", {"pt", "pt-BR"}, "Portuguese (Brazil)"),
         ("zh-TW", {"zh"}, "Chinese (Taiwan)"),
         ("en_XX", {None}, "English"),
     ],

@@ -9,7 +9,7 @@ from tfmp.data.readers.inline_codes import FORMATTING_TAG
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.errors import InputError
 
-# Few marked pairs teach the marks. Many teach the model to lean on them, which costs BLEU on lines without terms.
+# Few marked pairs teach the marks. With most pairs marked, t5-small scored lower on lines without terms.
 _MOST_MARKED_SHARE, _FEW_PAIRS = 1 / 6, 200
 
 

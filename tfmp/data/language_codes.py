@@ -65,7 +65,7 @@ def as_trained(name: str, trained: Collection[str | None]) -> str:
     """A model that was prompted with "German" has never read "German (Germany)"."""
     if name in trained or not (wanted := _parsed(name)):
         return name
-    for each in sorted(filter(None, trained)):
+    for each in sorted(filter(None, trained), reverse=True):  # so pt-BR comes before pt
         if (known := _parsed(each)) and known.territory in (None, wanted.territory):
             ours, theirs = known.maximize(), wanted.maximize()
             if (ours.language, ours.script) == (theirs.language, theirs.script):
