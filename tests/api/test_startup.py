@@ -42,6 +42,31 @@ def test_the_step_is_prepared_while_the_others_work_and_takes_autotune_s_choice(
     assert baseline["step_seconds"] == 257
 
 
+@pytest.mark.slow("jax")
+def test_evaluation_compiles_in_the_background_and_changes_no_result(cli, tmp_path, monkeypatch):
+    from tfmp.generate.predictor import Ensemble
+
+    tracers, build, start = [], Ensemble.__init__, side_by_side.SideBySide.__init__
+
+    def note_tracer(self, *arguments):
+        tracers.append(threading.current_thread().name.rpartition("_")[0])
+        build(self, *arguments)
+
+    def train(name):
+        settings = ("train.max_steps=20", "train.eval_every=20", "train.eval_metric=bleu", "xla=true")
+        cli.ok("train", *tiny_arguments(tmp_path / name, *settings, "decoding.max_output_length=8"), "--with_eval")
+        return [
+            (event["loss"], event.get("bleu")) for kind in ("train", "eval") for event in events(tmp_path / name, kind)
+        ]
+
+    monkeypatch.setattr(Ensemble, "__init__", note_tracer)
+    in_turn, programs = train("in_turn"), len(tracers)
+    roomy = gpu_query_of("H100", (9, 0), memory=79 * GIB)
+    monkeypatch.setattr(side_by_side.SideBySide, "__init__", lambda self, *_: start(self, GPU, roomy))
+    assert train("beside") == in_turn
+    assert programs >= 2 and tracers == ["tfmp-evaluation"] * programs + ["tfmp-precompiling"] * programs
+
+
 def test_workers_fuse_only_what_all_of_them_can():
     process_group = SimpleNamespace(gather=lambda own: [own, {"norm": "it is wrong"}])
     agreed = startup.fused_on_every_worker(KernelChoice(("attention", "norm")), process_group)

@@ -78,14 +78,14 @@ def test_a_failed_write_loses_and_prunes_nothing(run):
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
     try:
-        writer.save(newest.manifest, newest.state, print)
+        writer.save(newest.manifest, lambda: newest.state, print)
         with pytest.raises(InputError, match=r"Cannot write .*step-00000250.*Free some space"):
             writer.wait()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert len(list(run.checkpoints.iterdir())) == len(run.steps()) == 4
-    writer.save(newest.manifest, newest.state, print)
+    writer.save(newest.manifest, lambda: newest.state, print)
     writer.wait()
     assert run.steps() == [250]
 

@@ -73,7 +73,9 @@ class Seq2SeqStartup(Startup[Seq2SeqPlan]):
 
         evaluator = None
         if plan.eval_sets and workers.is_chief:
-            evaluator = Validator(plan.eval_sets, plan.tokenizers, step, task.model)
+            # Loading a program makes a GPU wait, which beside NCCL's kernels can be a deadlock.
+            precompiles = step.engine.runtime.all_replicas == 1 and processes.is_roomy_for(predicted_peak(workload))
+            evaluator = Validator(plan.eval_sets, plan.tokenizers, step, task.model, precompiles)
         return step, Preflight(processes.gpu_query, checks=self._passed_checks, baseline=measured, evaluator=evaluator)
 
     def finish(self, plan: Seq2SeqPlan) -> None:

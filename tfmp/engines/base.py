@@ -163,6 +163,10 @@ class Engine(ABC):
         return self.compile(function, options=options)
 
     @abstractmethod
+    def prepare(self, compiled: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        """Does as much of compiling as the framework can without running it."""
+
+    @abstractmethod
     def with_gradients(self, function: Callable[..., Tensor]) -> Callable[..., Any]:
         """From f(*inputs) to g(upstream, *inputs), which gives f's output and the inputs' gradients."""
 

@@ -35,6 +35,11 @@ class Batch:
     slots: int
     intake: int
 
+    @property
+    def arguments(self) -> tuple[np.ndarray, ...]:
+        """Sizes travel as the shapes of arrays, which is how a compiled program knows them."""
+        return (*self.arrays, np.zeros((self.slots, self.intake), np.int32))
+
 
 def usual_limit(source_length: int) -> int:
     """Nearly every translation ends within this, and a search costs more the more capacity it has."""

@@ -13,6 +13,7 @@ from tfmp.generate.scorer import Scorer, encode_pairs
 
 if TYPE_CHECKING:
     from tfmp.generate.generator import TextGenerator
+    from tfmp.generate.precompiling import Call
 
 
 class EvaluationSet:
@@ -51,6 +52,11 @@ class EvaluationSet:
     def measure(self, translations: Sequence[str]) -> dict[str, Any]:
         assert self._text_metrics is not None
         return self._text_metrics.measure(translations, [text for _, text in self.pairs], *self._more_references)
+
+    def calls(self, scorer: Scorer, decoder: "TextGenerator") -> "list[Call]":
+        """The programs that `evaluate` runs."""
+        searches = decoder.calls([source for source, _ in self.pairs], self._settings) if self._text_metrics else []
+        return scorer.calls(self.encoded) + searches
 
     def evaluate(
         self, weights: Sequence[Group], scorer: Scorer, decoder: "TextGenerator"

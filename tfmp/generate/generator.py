@@ -4,7 +4,7 @@ import functools
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from tfmp.data.tokenizer import Tokenizers
 from tfmp.engines.base import QUICK_TO_COMPILE, CompilerOptions, Engine, Group, Tensor
 from tfmp.generate.batching import Batch, Batcher, Job, usual_limit
 from tfmp.generate.beams import Found, Requests, Search
+from tfmp.generate.precompiling import Call
 from tfmp.generate.predictor import Ensemble
 from tfmp.generate.reading import Line, LineReader, Part
 from tfmp.generate.search import search_all
@@ -110,9 +111,7 @@ class TextGenerator:
         lines, spans, tasks = [], [], list[_Task]()
         for number, text, prefix in zip(numbers, texts, prefixes, strict=True):
             first, line = len(tasks), self.reader.read(text, prefix, number, settings, glossary, long_lines.append)
-            for place, part in enumerate(line.parts):
-                keys = (_key(settings, number, place, draw) for draw in range(draws if part.source_ids else 0))
-                tasks += (_Task(part, self._job(told, part.source_ids, part.prefix_ids, key)) for key in keys)
+            tasks += self._tasks(line, number, told, settings, draws)
             lines.append(line)
             spans.append(slice(first, len(tasks)))
         for warning in long_lines[:_LONG_LINES_NAMED]:
@@ -129,6 +128,25 @@ class TextGenerator:
             _hypotheses(line, found, draws, settings.is_sampling) or [Translation(as_one_line(prefix), 0.0, 0.0)]
             for line, found, prefix in zip(lines, by_line, prefixes, strict=True)
         ]
+
+    def calls(self, texts: Sequence[str], settings: DecodingConfig) -> list[Call]:
+        """One of each shape that translating them takes, unless a translation outgrows the usual limit."""
+        told = self._tokenizers.between((settings.source_language, settings.target_language))
+        lines = (self.reader.read(text, "", 1, settings, None, lambda _: None) for text in texts)
+        jobs = [task.job for line in lines for task in self._tasks(line, 1, told, settings, 1)]
+        search = search_of(settings, self._tokenizers)
+        batches = self._batches(self._within_asked_limit(jobs, settings), search, settings)
+        by_shape = {tuple(x.shape for x in batch.arguments): batch.arguments for batch in batches}
+        return [(self._searcher(search), arrays) for arrays in by_shape.values()]
+
+    def _tasks(
+        self, line: Line, number: int, told: Tokenizers, settings: DecodingConfig, draws: int
+    ) -> Iterator[_Task]:
+        for place, part in enumerate(line.parts):
+            for draw in range(draws if part.source_ids else 0):
+                yield _Task(
+                    part, self._job(told, part.source_ids, part.prefix_ids, _key(settings, number, place, draw))
+                )
 
     def _job(
         self, told: Tokenizers, source: list[int], prefix: list[int], key: int, terms: tuple[list[int], ...] = ()
@@ -173,6 +191,10 @@ class TextGenerator:
     def _asked_limit(self, settings: DecodingConfig) -> int | None:
         return settings.max_output_length and settings.max_output_length + 1 + self._tokenizers.opening_length
 
+    def _within_asked_limit(self, jobs: Sequence[Job], settings: DecodingConfig) -> list[Job]:
+        asked = self._asked_limit(settings)
+        return [replace(job, limit=min(job.limit, asked or job.limit)) for job in jobs]
+
     def _tell_of_trouble(self, by_line: list[list[_Outcome]], numbers: Sequence[int]) -> None:
         numbered = list(zip(numbers, by_line, strict=True))
         if broken := [number for number, found in numbered if not all(each.is_finite for each in found)]:
@@ -191,8 +213,7 @@ class TextGenerator:
         """First within the usual limit, and then once more, at the greatest capacity, where that was too little."""
         asked, search = self._asked_limit(settings), search_of(settings, self._tokenizers)
         longest = min(asked or self.reader.trained_output, self.reader.positions)
-        usual = [replace(job, limit=min(job.limit, asked or job.limit)) for job in jobs]
-        outcomes = self._search(weights, usual, search, settings)
+        outcomes = self._search(weights, self._within_asked_limit(jobs, settings), search, settings)
         cut = [index for index, job in enumerate(jobs) if outcomes[index].is_cut and job.limit < longest]
         longer = [replace(jobs[index], limit=longest) for index in cut]
         for index, again in zip(cut, self._search(weights, longer, search, settings), strict=True):
@@ -205,20 +226,21 @@ class TextGenerator:
         self, weights: Sequence[Group], jobs: list[Job], search: Search, settings: DecodingConfig
     ) -> list[_Outcome]:
         outcomes: dict[int, _Outcome] = {}
-        batcher = Batcher(
-            settings.batch_size, search.beams, self._token_budget, self._engine.compiles_each_shape, search.terms
-        )
-        for batch in batcher.batches(jobs):
+        for batch in self._batches(jobs, search, settings):
             self.before_batch()
-            found = self._run(weights, batch, search)
+            found = self._run(weights, batch.arguments, search)
             outcomes |= {
                 index: self._outcome(Found(*(x[row] for x in found))) for row, index in enumerate(batch.members)
             }
         return [outcomes[index] for index in range(len(jobs))]
 
-    def _run(self, weights: Sequence[Group], batch: Batch, search: Search) -> Found:
-        # Sizes travel as the shapes of arrays, which is how a compiled program knows them.
-        arrays = (*batch.arrays, np.zeros((batch.slots, batch.intake), np.int32))
+    def _batches(self, jobs: Sequence[Job], search: Search, settings: DecodingConfig) -> Iterator[Batch]:
+        has_few_shapes = self._engine.compiles_each_shape
+        return Batcher(settings.batch_size, search.beams, self._token_budget, has_few_shapes, search.terms).batches(
+            jobs
+        )
+
+    def _run(self, weights: Sequence[Group], arrays: tuple[np.ndarray, ...], search: Search) -> Found:
         began = time.perf_counter()
         found = self._engine.fetch(self._searcher(search)(list(weights), *self._engine.put(arrays)))
         if (shape := (search, *(x.shape for x in arrays if self._engine.compiles_each_shape))) not in self.shapes:

@@ -8,12 +8,13 @@ import numpy as np
 
 from tfmp.data.dataset import seeded
 from tfmp.data.packing import joined_length, pack
-from tfmp.data.rows import Plane, rows_from_pairs
+from tfmp.data.rows import Plane, empty_rows, rows_from_pairs
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.engines.base import Engine, Group, Tensor
 from tfmp.kernels.interface import tokens_a_chunk
 
 if TYPE_CHECKING:
+    from tfmp.generate.precompiling import Call
     from tfmp.models.model import TranslationModel
 
 EncodedPair = tuple[list[int], list[int]]
@@ -52,6 +53,14 @@ class Scorer:
                 scores[members] = self._score_packed(weights, [pairs[index] for index in members], width)
         return scores
 
+    def calls(self, pairs: Sequence[EncodedPair]) -> "list[Call]":
+        """One of each shape that scoring them takes."""
+        shapes = map(self._shape, sorted(set(map(self.width_for, pairs))))
+        return [(self._score, [empty_rows(*shape)]) for shape in shapes]
+
+    def _shape(self, width: int) -> tuple[int, int]:
+        return max(1, self._token_budget // width), width
+
     def length_of(self, pair: EncodedPair) -> int:
         return joined_length(*map(len, pair)) if self._is_joined else max(map(len, pair))
 
@@ -62,8 +71,7 @@ class Scorer:
     def _score_packed(self, weights: Sequence[Group], pairs: list[EncodedPair], width: int) -> np.ndarray:
         lengths = np.array([[len(source), len(target)] for source, target in pairs])
         packing = pack(lengths[:, 0], lengths[:, 1], width, seeded(0), width * self._is_joined)
-        shape = (max(1, self._token_budget // width), width)
-        self.shapes.add(shape)
+        self.shapes.add(shape := self._shape(width))
         scores = np.zeros(len(pairs))
         for first in range(0, packing.rows, shape[0]):
             self.before_batch()

@@ -82,6 +82,10 @@ class SideBySide:
         """What a step can use with the GPU to itself. An allocator that had the GPU knows best."""
         return of_allocator or self.largest_pool
 
+    def is_roomy_for(self, need: int) -> bool:
+        """Whether it would leave half of the free memory."""
+        return self._budget(need) is not None
+
     def fit_together(self, *needs: int) -> bool:
         budgets = [self._budget(need) for need in needs]
         return len(needs) <= self._most_processes and all(budgets) and sum(filter(None, budgets)) <= self._capacity
@@ -91,7 +95,7 @@ class SideBySide:
 
         The caller must then take memory as it needs it, which can waste as much again.
         """
-        if not self._budget(full_need) or any(
+        if not self.is_roomy_for(full_need) or any(
             os.environ.get(name, "").lower() in on for name, on in _TAKES_ALL.items()
         ):
             return None

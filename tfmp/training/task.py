@@ -4,6 +4,7 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypedDict
 
@@ -47,6 +48,9 @@ class Evaluation(TypedDict):
 
 
 class Evaluator(Protocol):
+    def precompiling(self) -> AbstractContextManager[Any]:
+        """Entered just before the first step, and left when training ends. It may compile in the background."""
+
     def evaluate(self, before: Mapping[str, Mapping[str, float]], abandoned: threading.Event) -> Evaluation:
         """On the chief's first replica, in a thread of its own. Ends before its next batch once it is abandoned."""
 

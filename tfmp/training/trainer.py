@@ -14,7 +14,7 @@ from tfmp.checkpoints.writer import CheckpointWriter
 from tfmp.config import EarlyStopping
 from tfmp.data.prefetch import Prefetcher
 from tfmp.distributed.process_group import ProcessGroup
-from tfmp.engines.base import Tensor
+from tfmp.engines.base import State, Tensor
 from tfmp.engines.importing import sparing_garbage_collection
 from tfmp.errors import InputError, OutOfMemoryError, StoppedError
 from tfmp.hardware.monitor import GpuMonitor, tokens_per_joule
@@ -194,8 +194,10 @@ class Session:
     def _compile_and_run(self, staged: StagedBatch) -> None:
         self._compiled.add(staged.shapes)
         with self._pause("compiling"), waiting_for("the training step to compile"):
+            if (is_first := len(self._compiled) == 1) and self._evaluator:
+                self._until_closed.enter_context(self._evaluator.precompiling())
             self._queue(staged, is_timed=False)
-            if is_first := len(self._compiled) == 1:
+            if is_first:
                 self._until_closed.enter_context(sparing_garbage_collection())
             self._workers.wait_for_all()  # another worker may still be compiling
             self._settle()
@@ -344,13 +346,12 @@ class Session:
             self._workers.wait_for_all()  # here, since an all-reduce may time out
 
     def _save_on_chief(self) -> None:
-        self.writer.wait()
         changes: dict[str, Any] = {"progress": self.progress.model_copy(), "precision": self._engine.runtime.precision}
         changes["is_scheduled"] = self.step % self._settings.save_every == 0 or bool(self.reason_to_stop())
-        state = self._training_step.read_state(self._other_shards) | (
-            self._task.hooks.state() if self._task.hooks else {}
-        )
-        step, stalled = self.step, self.clock.seconds_so_far()
+        step, hooks, stalled = self.step, self._task.hooks, 0.0
+
+        def read_state() -> State:
+            return self._training_step.read_state(self._other_shards) | (hooks.state() if hooks else {})
 
         def report(seconds: float) -> None:
             folder = self._plan.run.step_folder(step).relative_to(self._plan.run.path)
@@ -358,7 +359,8 @@ class Session:
             self.reporter.record("checkpoint", step, fields)
             log.info(f"Saved {folder}: training paused {stalled:.1f} s, writing took {seconds:.1f} s")
 
-        self.writer.save(self._plan.manifest.model_copy(update=changes), state, report)
+        self.writer.save(self._plan.manifest.model_copy(update=changes), read_state, report)
+        stalled = self.clock.seconds_so_far()
 
     def _prepare_to_save(self) -> None:
         """The part that needs every worker."""

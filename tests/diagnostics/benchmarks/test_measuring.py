@@ -130,11 +130,18 @@ def test_autotune_leaves_a_margin_where_the_prediction_was_low_and_remembers(chi
 
 
 @pytest.mark.parametrize(
-    ("gpu", "tried", "in_fp32"), [(SMALL_GPU, [8192], [2048]), (LARGE_GPU, [32768, 16384], [16384])]
+    ("gib", "is_fused", "chosen", "tried", "in_fp32"),
+    [
+        (11, True, 8192, [8192], [2048]),
+        (32, True, 32768, [32768], [16384]),
+        (79, True, 32768, [], [16384]),
+        (79, False, 32768, [32768, 16384], [16384]),
+    ],
 )
-def test_only_what_is_predicted_to_fit_is_compiled(child, gpu, tried, in_fp32):
+def test_only_what_may_fit_and_is_not_sure_to_is_tried(child, gib, is_fused, chosen, tried, in_fp32):
     asked = child(lambda work: measurement(work, peak_memory=predicted_peak(work)))
-    assert tuned(big_workload(), gpu).shape.batch_tokens == tried[0]
+    gpu = gpu_query_of("H100", (9, 0), memory=gib * GIB)
+    assert tuned(big_workload(is_fused=is_fused), gpu).shape.batch_tokens == chosen
     assert sizes_of(asked) == tried
     asked.clear()
     fp32_baseline(big_workload(), gpu)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from tfmp.config.model import DEFAULT_FAMILY
 from tfmp.data.stream import BatchShape
 from tfmp.diagnostics.benchmarks.fingerprint import step_fingerprint
 from tfmp.diagnostics.benchmarks.measuring import Measurement, Request, measure_in_child, sizes_that_may_fit
@@ -39,6 +40,13 @@ class Tuning:
             self._choices = dict(json.loads(memo.read_text())["choices"]) if memo else {}
             self.likeliest = replace(workload, shape=BatchShape(**self._choices[self._key]))
             return
+        if _needs_no_trial(whole := workload.auto_sizes()[0], processes):
+            log.info(
+                f"Taking each update in one micro-batch, which needs about {format_gib(predicted_peak(whole))} of the "
+                f"{format_gib(processes.free_memory or 0)} that are free"
+            )
+            self.likeliest = whole
+            return
         note = f"; {memo} will remember it" if memo else ""
         log.info(f"Finding the fastest `train.batch_tokens` in {workload.runtime.precision}{note}")
         candidates = _candidates(workload, processes)
@@ -53,6 +61,12 @@ class Tuning:
             choices = self._choices | {self._key: asdict(best.shape)}
             write_atomically(self._memo, json.dumps({"format": _FORMAT, "choices": choices}))
         return best
+
+
+def _needs_no_trial(largest: Workload, processes: SideBySide) -> bool:
+    """Dividing an update only adds work. The prediction has been held against a GPU for the fused Transformer alone."""
+    is_predictable = largest.config.model.type == DEFAULT_FAMILY and "attention" in largest.kernels.fused
+    return is_predictable and largest.shape.micro_batches == 1 and processes.is_roomy_for(predicted_peak(largest))
 
 
 def _candidates(workload: Workload, processes: SideBySide) -> list[Workload]:

@@ -1,7 +1,6 @@
 """Predicts a step's peak memory on one GPU from its sizes, so that what cannot fit need not be compiled.
 
 The peak comes where the backward pass starts: the state, what each block saved, the logits and their gradient.
-A trial still confirms the batch that is chosen.
 """
 
 from tfmp.config import ModelConfig

@@ -131,6 +131,9 @@ class JaxEngine(Engine):
         device = jax.sharding.SingleDeviceSharding(self.devices[replica])
         return jax.jit(function, out_shardings=device, compiler_options=self._for_gpus(options))
 
+    def prepare(self, compiled: Any, arguments: Sequence[Any]) -> None:
+        compiled.lower(*arguments).compile()
+
     def with_gradients(self, function: Callable[..., Tensor]) -> Callable[..., Any]:
         def both(upstream: Tensor, *inputs: Tensor) -> Any:
             output, pull_back = jax.vjp(function, *inputs)

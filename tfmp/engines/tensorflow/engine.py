@@ -165,6 +165,10 @@ class TensorFlowEngine(Engine):
 
         return call
 
+    def prepare(self, compiled: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        if isinstance(compiled, _Compiled):
+            compiled.placed.get_concrete_function(*arguments)
+
     def with_gradients(self, function: Callable[..., Tensor]) -> Callable[..., Any]:
         def both(upstream: Tensor, *inputs: Tensor) -> Any:
             with tf.GradientTape() as tape:

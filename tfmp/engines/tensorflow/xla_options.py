@@ -1,6 +1,7 @@
 """Compiler options for one program. TensorFlow has no argument for them, so they pass through XLA_FLAGS."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,21 +21,24 @@ _DEFAULTS: CompilerOptions = {
     "xla_gpu_experimental_parallel_collective_overlap_limit": 1,
     "xla_gpu_unsupported_use_all_reduce_one_shot_kernel": True,
 }
+_FLAGS_IN_USE = threading.RLock()
 
 
 @contextmanager
 def compiling_with(options: CompilerOptions) -> Iterator[None]:
-    """The user's own XLA_FLAGS win over any option."""
-    try:
-        _put_in_force(options)
+    """The user's own XLA_FLAGS win over any option. The flags are the whole process's, so threads take turns."""
+    if not options:
         yield
-    finally:
-        _put_in_force({name: _DEFAULTS[name] for name in options})
+        return
+    with _FLAGS_IN_USE:
+        try:
+            _put_in_force(options)
+            yield
+        finally:
+            _put_in_force({name: _DEFAULTS[name] for name in options})
 
 
 def _put_in_force(options: CompilerOptions) -> None:
-    if not options:
-        return
     flags = [f"--{name}={str(value).lower()}" for name, value in options.items()]
     with restoring_environment("XLA_FLAGS"):
         os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()

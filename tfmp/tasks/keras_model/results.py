@@ -5,7 +5,7 @@ import tempfile
 import threading
 from collections.abc import Mapping
 from concurrent.futures import CancelledError
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,10 @@ class KerasEvaluator(keras.callbacks.Callback):
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._abandoned.is_set():
             raise CancelledError
+
+    def precompiling(self) -> AbstractContextManager[None]:
+        """Keras compiles only by evaluating, which would change the model's metrics under the training."""
+        return nullcontext()
 
     def evaluate(self, before: Mapping[str, Mapping[str, float]], abandoned: threading.Event) -> Evaluation:
         self._abandoned, split = abandoned, self._split

@@ -2,15 +2,18 @@
 
 import math
 import threading
-from collections.abc import Mapping, Sequence
-from concurrent.futures import CancelledError
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future, wait
+from contextlib import contextmanager
 from typing import Any
 
 from tfmp.data.held_out import HeldOut
 from tfmp.data.tokenizer import Tokenizers
+from tfmp.engines.base import Group
 from tfmp.errors import InputError
 from tfmp.generate.evaluation import EvaluationSet, describe_evaluation
 from tfmp.generate.generator import TextGenerator
+from tfmp.generate.precompiling import Call, precompiling
 from tfmp.generate.reading import LineReader
 from tfmp.generate.scorer import Scorer
 from tfmp.training.step import TrainingStep
@@ -18,12 +21,17 @@ from tfmp.training.task import Evaluation
 
 _MOST_SCORING_SLOTS = 4096
 _SAMPLES = 3
+_POLL_SECONDS = 0.1
 
 
 class Validator:
     """Evaluates on the first replica, in shapes no larger than a training micro-batch."""
 
-    def __init__(self, sets: Sequence[HeldOut], tokenizers: Tokenizers, step: TrainingStep, model: Any) -> None:
+    def __init__(
+        self, sets: Sequence[HeldOut], tokenizers: Tokenizers, step: TrainingStep, model: Any, precompiles: bool = False
+    ) -> None:
+        self._precompiles = precompiles
+        self._precompiled: Future[None] | None = None
         self._config = config = step.task.config
         self._step, budget = step, step.task.shape.batch_tokens
         reader = LineReader([config], tokenizers)
@@ -46,13 +54,31 @@ class Validator:
                 )
         return prepared
 
+    @contextmanager
+    def precompiling(self) -> Iterator[None]:
+        if not self._precompiles or self.scorer.shapes:  # an evaluation before training has compiled them
+            yield
+            return
+
+        def calls() -> list[Call]:
+            return [call for _, prepared in self._sets for call in prepared.calls(self.scorer, self.decoder)]
+
+        self._step.prepare()  # or two threads would trace at once, and delay the first step
+        with precompiling(self._step.engine, self._weights(), calls) as self._precompiled:
+            yield
+
+    def _weights(self) -> Group:
+        return self._step.weights("ema" if self._config.optimizer.ema_decay else "weights")
+
     def evaluate(self, before: Mapping[str, Mapping[str, float]], abandoned: threading.Event) -> Evaluation:
         def go_on() -> None:
             if abandoned.is_set():
                 raise CancelledError
 
         self.scorer.before_batch = self.decoder.before_batch = go_on
-        weights = self._step.weights("ema" if self._config.optimizer.ema_decay else "weights")
+        while self._precompiled and wait([self._precompiled], _POLL_SECONDS).not_done:
+            go_on()
+        weights = self._weights()
         by_set: list[tuple[HeldOut, dict[str, Any]]] = []
         for held_out, prepared in self._sets:
             results, translations = prepared.evaluate([weights], self.scorer, self.decoder)
