@@ -156,7 +156,7 @@ def test_the_search_gives_the_translations_of_transformers(cli, tmp_path, name, 
     """Enough lines that slots are handed on."""
     theirs = answers(name)[:5] * 60
     (tmp_path / "in").write_text("".join(f"{answer['source']}\n" for answer in theirs), encoding="utf-8")
-    finished = on_gpu(
-        cli, "translate", "--model_dir", imported(name, tmp_path / "run"), "--input", tmp_path / "in", *flags
-    )
-    assert finished.stdout.splitlines() == [answer["greedy"] for answer in theirs], finished.stderr
+    run = imported(name, tmp_path / "run")
+    for _ in ("compiled", "from the cache"):
+        finished = on_gpu(cli, "translate", "--model_dir", run, "--input", tmp_path / "in", *flags)
+        assert finished.stdout.splitlines() == [answer["greedy"] for answer in theirs], finished.stderr

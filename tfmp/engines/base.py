@@ -157,9 +157,13 @@ class Engine(ABC):
         return True
 
     def compile_for_any_size(
-        self, function: Callable[..., Any], options: CompilerOptions = QUICK_TO_COMPILE
+        self, function: Callable[..., Any], options: CompilerOptions = QUICK_TO_COMPILE, identity: Any = None
     ) -> Callable[..., Any]:
-        """As `compile`. Unless `compiles_each_shape`, one program serves all sizes of the arguments after the first."""
+        """As `compile`. Unless `compiles_each_shape`, one program serves all sizes of the arguments after the first.
+
+        A function that returns a sequence of tensors may have an `identity`: all that it depends on, apart from tfmp's
+        code, as JSON. Another process may then be spared tracing it.
+        """
         return self.compile(function, options=options)
 
     @abstractmethod

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfmp.config import DecodingConfig
+from tfmp.config.families import BUILT_IN
 from tfmp.data.glossary import MARK, Glossary, Term
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.engines.base import QUICK_TO_COMPILE, CompilerOptions, Engine, Group, Tensor
@@ -266,7 +267,12 @@ class TextGenerator:
 
         # In true fp32, cuBLAS's first choice of kernel leaves much of a GPU idle on so few rows.
         is_tuned = self._engine.runtime.precision == "fp32" and not self._engine.runtime.tf32
-        return self._engine.compile_for_any_size(run, _TUNED if is_tuned else QUICK_TO_COMPILE)
+        return self._engine.compile_for_any_size(run, _TUNED if is_tuned else QUICK_TO_COMPILE, self._identity(search))
+
+    def _identity(self, search: Search) -> Any:
+        if any(model.settings.type not in BUILT_IN for model in self._models):
+            return None  # a plugin may import code of which tfmp knows nothing
+        return [[model.get_config() for model in self._models], repr(search), self.is_compiled_for_gpu]
 
 
 def _key(settings: DecodingConfig, *place: int) -> int:

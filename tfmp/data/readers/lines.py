@@ -29,7 +29,8 @@ _PACKED_FORMATS = {
 
 def decode_chunks(stream: io.BufferedIOBase, name: str, encoding: str | None = None) -> Iterator[str]:
     """Text as soon as its bytes arrive, with no byte-order mark."""
-    chunk = stream.read1(_CHUNK_BYTES)
+    read_first = stream.read if stream.seekable() else stream.read1  # which gives only the little that was peeked at
+    chunk = read_first(_CHUNK_BYTES)
     while 0 < len(chunk) < 4 and not chunk.endswith(b"\n") and (more := stream.read1(_CHUNK_BYTES)):
         chunk += more
     for magic, kind in _PACKED_FORMATS.items():

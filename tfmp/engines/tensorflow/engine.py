@@ -16,6 +16,7 @@ from tfmp.engines.runtime import Runtime
 from tfmp.engines.tensorflow.build import cuda_build
 from tfmp.engines.tensorflow.inspection import inspect_function
 from tfmp.engines.tensorflow.internals import trace_planes, uses_xla
+from tfmp.engines.tensorflow.lowered import through_cache
 from tfmp.engines.tensorflow.program_cache import keep_programs
 from tfmp.engines.tensorflow.strategies import mirrored, multi_worker
 from tfmp.engines.tensorflow.trainer import TensorFlowTrainer
@@ -44,6 +45,7 @@ class _Compiled:
 class TensorFlowEngine(Engine):
     def __init__(self, runtime: Runtime, configure: bool) -> None:
         super().__init__(runtime)
+        self.program_folder: Path | None = None
         if configure:
             self._configure()
         kind = runtime.device.upper()
@@ -67,7 +69,7 @@ class TensorFlowEngine(Engine):
         runtime = self.runtime
         if runtime.keeps_programs and runtime.device == "gpu":
             gpu_query = query_gpus()
-            keep_programs(
+            self.program_folder = keep_programs(
                 [package_versions(), tf.__git_version__, gpu_query.driver, [gpu.name for gpu in gpu_query.gpus]]
             )
         self.set_tf32(runtime.tf32)
@@ -147,9 +149,11 @@ class TensorFlowEngine(Engine):
         return self.runtime.xla
 
     def compile_for_any_size(
-        self, function: Callable[..., Any], options: CompilerOptions = QUICK_TO_COMPILE
+        self, function: Callable[..., Any], options: CompilerOptions = QUICK_TO_COMPILE, identity: Any = None
     ) -> Callable[..., Any]:
         if self.compiles_each_shape:
+            if identity and self.program_folder:
+                function = through_cache(function, identity, self.program_folder, self.devices[0])
             return self.compile(function, options=options)
         traced: list[Any] = []
 

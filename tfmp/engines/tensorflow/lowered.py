@@ -1,0 +1,74 @@
+"""Keeps a function as StableHLO, so that the next process neither traces it nor turns its graph into XLA's form.
+
+Those two take far longer than loading the compiled program, which TensorFlow finds only once they are done.
+"""
+
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+
+import tfmp
+from tfmp.engines.base import Tensor
+from tfmp.engines.tensorflow.program_cache import LOWERED
+from tfmp.errors import InputError
+from tfmp.files import digest_of, file_sha256, write_atomically
+
+_CALLING_CONVENTION = 9
+
+
+def through_cache(
+    function: Callable[..., Sequence[Tensor]], identity: Any, folder: Path, device: str
+) -> Callable[..., Sequence[Tensor]]:
+    """To be compiled by XLA. `identity` is all that the function depends on, but for tfmp's code and its arguments."""
+
+    def lower(arguments: Any) -> bytes:
+        def flat(*leaves: Tensor) -> Sequence[Tensor]:
+            return function(*tf.nest.pack_sequence_as(arguments, leaves))
+
+        traced = tf.function(flat, jit_compile=True, autograph=False)
+        specs = [tf.TensorSpec(x.shape, x.dtype) for x in tf.nest.flatten(arguments)]
+        with tf.init_scope(), tf.device(device):
+            results = [(x.shape.as_list(), x.dtype.name) for x in traced.get_concrete_function(*specs).outputs]
+            module = traced.experimental_get_compiler_ir(*specs)("stablehlo_serialized")
+        return json.dumps(results).encode() + b"\n" + module
+
+    def call(*arguments: Any) -> Sequence[Tensor]:
+        described = tf.nest.map_structure(lambda x: f"{x.dtype.name}{x.shape.as_list()}", arguments)
+        tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
+        entry = folder / f"{digest_of([identity, described, tf32, _own_code()])}{LOWERED}"
+        results, _, module = _remembered(entry, lambda: lower(arguments)).partition(b"\n")
+        shapes, dtypes = zip(*json.loads(results), strict=True)
+        return xla.call_module(
+            tf.nest.flatten(arguments),
+            version=_CALLING_CONVENTION,
+            module=module,
+            Tout=list(map(tf.as_dtype, dtypes)),
+            Sout=list(shapes),
+            platforms=["CUDA" if "GPU" in device else "CPU"],
+        )
+
+    return call
+
+
+def _remembered(entry: Path, make: Callable[[], bytes]) -> bytes:
+    with suppress(OSError):
+        digest, _, content = entry.read_bytes().partition(b"\n")
+        if digest.decode("latin-1") == hashlib.sha256(content).hexdigest():
+            return content
+    content = make()
+    with suppress(InputError):  # a disk that has filled up costs only the next run's time
+        write_atomically(entry, hashlib.sha256(content).hexdigest().encode() + b"\n" + content)
+    return content
+
+
+@functools.cache
+def _own_code() -> list[str]:
+    """A clone's code changes while its version stays."""
+    return [file_sha256(file) for file in sorted(Path(tfmp.__file__).parent.rglob("*.py"))]
