@@ -7,6 +7,7 @@ import pytest
 
 from tests.data.corpus_files import prepare_arguments, save
 from tfmp.data.readers.lines import MAX_LINE_CHARACTERS, line_groups, read_lines
+from tfmp.data.readers.opening import open_bytes
 from tfmp.data.readers.two_files import read_two_files
 from tfmp.errors import InputError
 
@@ -18,6 +19,9 @@ class Trickle(io.BytesIO):
 
     def read1(self, size=-1):
         return self.read(1)
+
+    def seekable(self):
+        return False
 
 
 def parallel(folder, source, target, encoding=None):
@@ -49,6 +53,11 @@ def test_blank_last_lines_do_not_hide_a_missing_line(tmp_path):
 def test_a_pipe_gives_the_same_lines_in_any_unicode_encoding(stream, encoding):
     groups = line_groups(stream(TEXT.replace("\n", "\r\n").encode(encoding)), "stdin")
     assert [line for group in groups for line in group] == ["Grüße", "", "你好"]
+
+
+def test_a_file_comes_in_one_group_though_it_was_peeked_at(tmp_path):
+    with open_bytes(save(tmp_path / "long", "a line\n" * 5000)) as stream:
+        assert list(map(len, line_groups(stream, "long"))) == [5000]
 
 
 def test_a_line_is_given_before_the_next_arrives():

@@ -1,5 +1,9 @@
 """Searches that a later process takes from the cache, as on a GPU."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from tests.pretrained import LANGUAGE_MODELS, MODELS, answers, imported
@@ -74,3 +78,33 @@ def test_other_settings_never_get_a_search_that_was_kept(trained_run, tmp_path):
     ):
         (texts, scores), plain = (translated(trained_run, x, ["the cat sees"], **settings) for x in (tmp_path, None))
         assert texts == plain[0] and scores == pytest.approx(plain[1], rel=0.02 if "precision" in settings else 1e-5)
+
+
+LATER_PROCESS = """
+import sys
+from pathlib import Path
+from tfmp.checkpoints.trained import open_trained
+from tfmp.engines import Runtime, open_engine
+from tfmp.generate.loaded import LoadedModel
+
+runtime = Runtime("tensorflow", xla=True)
+type(open_engine(runtime)).program_folder = Path(sys.argv[2])
+loaded = LoadedModel([open_trained(Path(sys.argv[1]))], runtime)
+work = {
+    "search": lambda: loaded.decoder.translate(loaded.weights, ["the cat"], loaded.search_settings({})),
+    "score": lambda: loaded.score([("the cat", "die Katze")], "", (None, None)),
+}
+print(sorted((name, repr(work[name]())) for name in sys.argv[3:]))
+"""
+
+
+@pytest.mark.slow
+def test_a_later_process_compiles_nothing_in_whatever_order_it_works(trained_run, tmp_path):
+    def results_and_entries(*order):
+        environment = os.environ | {"TF_XLA_FLAGS": f"--tf_xla_persistent_cache_directory={tmp_path}"}
+        command = [sys.executable, "-c", LATER_PROCESS, trained_run, tmp_path, *order]
+        return subprocess.check_output(command, env=environment), sorted(tmp_path.iterdir())
+
+    first = results_and_entries("search", "score")
+    assert [entry.suffix for entry in first[1]].count(".lowered") == 2 <= len(list(tmp_path.glob("*.pb")))
+    assert results_and_entries("score", "search") == first

@@ -148,9 +148,17 @@ class Engine(ABC):
 
     @abstractmethod
     def compile(
-        self, function: Callable[..., Any], replica: int | None = 0, options: CompilerOptions = QUICK_TO_COMPILE
+        self,
+        function: Callable[..., Any],
+        replica: int | None = 0,
+        options: CompilerOptions = QUICK_TO_COMPILE,
+        identity: Any = None,
     ) -> Callable[..., Any]:
-        """Compiled once for each shape of its arguments. With no replica, it is placed as it would be."""
+        """Compiled once for each shape of its arguments. With no replica, it is placed as it would be.
+
+        A function that returns a sequence of tensors may have an `identity`: all that it depends on, apart from tfmp's
+        code, as JSON. Another process may then be spared tracing it.
+        """
 
     @property
     def compiles_each_shape(self) -> bool:
@@ -159,12 +167,8 @@ class Engine(ABC):
     def compile_for_any_size(
         self, function: Callable[..., Any], options: CompilerOptions = QUICK_TO_COMPILE, identity: Any = None
     ) -> Callable[..., Any]:
-        """As `compile`. Unless `compiles_each_shape`, one program serves all sizes of the arguments after the first.
-
-        A function that returns a sequence of tensors may have an `identity`: all that it depends on, apart from tfmp's
-        code, as JSON. Another process may then be spared tracing it.
-        """
-        return self.compile(function, options=options)
+        """As `compile`. Unless `compiles_each_shape`, one program serves all sizes of the arguments after the first."""
+        return self.compile(function, 0, options, identity)
 
     @abstractmethod
     def prepare(self, compiled: Callable[..., Any], arguments: Sequence[Any]) -> None:

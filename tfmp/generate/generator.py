@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from tfmp.config import DecodingConfig
-from tfmp.config.families import BUILT_IN
 from tfmp.data.glossary import MARK, Glossary, Term
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.engines.base import QUICK_TO_COMPILE, CompilerOptions, Engine, Group, Tensor
@@ -20,6 +19,7 @@ from tfmp.generate.beams import Found, Requests, Search
 from tfmp.generate.precompiling import Call
 from tfmp.generate.predictor import Ensemble
 from tfmp.generate.reading import Line, LineReader, Part
+from tfmp.generate.scorer import program_identity
 from tfmp.generate.search import search_all
 from tfmp.generate.shortlists import Sampling
 from tfmp.generate.translation import Problem, Translation, as_one_line, best_joined, joined, not_finite
@@ -267,12 +267,8 @@ class TextGenerator:
 
         # In true fp32, cuBLAS's first choice of kernel leaves much of a GPU idle on so few rows.
         is_tuned = self._engine.runtime.precision == "fp32" and not self._engine.runtime.tf32
-        return self._engine.compile_for_any_size(run, _TUNED if is_tuned else QUICK_TO_COMPILE, self._identity(search))
-
-    def _identity(self, search: Search) -> Any:
-        if any(model.settings.type not in BUILT_IN for model in self._models):
-            return None  # a plugin may import code of which tfmp knows nothing
-        return [[model.get_config() for model in self._models], repr(search), self.is_compiled_for_gpu]
+        identity = program_identity(self._models, repr(search), self.is_compiled_for_gpu)
+        return self._engine.compile_for_any_size(run, _TUNED if is_tuned else QUICK_TO_COMPILE, identity)
 
 
 def _key(settings: DecodingConfig, *place: int) -> int:

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfmp.config.families import BUILT_IN
 from tfmp.data.dataset import seeded
 from tfmp.data.packing import joined_length, pack
 from tfmp.data.rows import Plane, empty_rows, rows_from_pairs
@@ -26,6 +27,12 @@ def encode_pairs(tokenizers: Tokenizers, pairs: Sequence[tuple[str, str]]) -> li
     return list(zip(tokenizers.finish_sources(sources), tokenizers.finish_targets(targets), strict=True))
 
 
+def program_identity(models: Sequence["TranslationModel"], *settings: Any) -> list[Any] | None:
+    """For `Engine.compile`. A plugin has none, since it may import code of which tfmp knows nothing."""
+    is_known = all(model.settings.type in BUILT_IN for model in models)
+    return [[model.get_config() for model in models], *settings] if is_known else None
+
+
 class Scorer:
     def __init__(self, engine: Engine, models: Sequence["TranslationModel"], width: int, token_budget: int) -> None:
         self.shapes: set[tuple[int, int]] = set()
@@ -34,12 +41,12 @@ class Scorer:
         self._width, self._is_joined = width, models[0].settings.is_decoder_only
         self._token_budget = min(token_budget, tokens_a_chunk(models[0].target_vocab_size, 4) or token_budget)
 
-        def score(weights: list[Group], rows: Tensor) -> Tensor:
+        def score(weights: list[Group], rows: Tensor) -> list[Tensor]:
             from tfmp.generate.predictor import Ensemble  # imports Keras, so after the engine
 
-            return Ensemble(models, weights).score(rows)
+            return [Ensemble(models, weights).score(rows)]
 
-        self._score = engine.compile(score)
+        self._score = engine.compile(score, identity=program_identity(models, "score"))
 
     def score(self, weights: Sequence[Group], pairs: Sequence[EncodedPair]) -> np.ndarray:
         """Each pair's summed log-probability in nats, end token included."""
@@ -80,7 +87,7 @@ class Scorer:
             sources, targets = zip(*(pairs[index] for index in chosen), strict=True)
             row_of_pair = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
             rows = rows_from_pairs(sources, targets, shape, row_of_pair, self._is_joined)
-            by_token = self._engine.fetch(self._score(list(weights), self._engine.put(rows)))
+            (by_token,) = self._engine.fetch(self._score(list(weights), self._engine.put(rows)))
             real = by_token[rows[:, Plane.TARGET_SEGMENTS] > 0].astype(np.float64)
             scores[chosen] = np.add.reduceat(real, np.cumsum(lengths[chosen, 1]) - lengths[chosen, 1])
         return scores

@@ -124,7 +124,11 @@ class JaxEngine(Engine):
         jax.block_until_ready(tensors)
 
     def compile(
-        self, function: Callable[..., Any], replica: int | None = 0, options: CompilerOptions = QUICK_TO_COMPILE
+        self,
+        function: Callable[..., Any],
+        replica: int | None = 0,
+        options: CompilerOptions = QUICK_TO_COMPILE,
+        identity: Any = None,
     ) -> Callable[..., Any]:
         if replica is None:
             return jax.jit(function)

@@ -43,9 +43,10 @@ class _Compiled:
 
 
 class TensorFlowEngine(Engine):
+    program_folder: Path | None = None  # where compiled programs are kept
+
     def __init__(self, runtime: Runtime, configure: bool) -> None:
         super().__init__(runtime)
-        self.program_folder: Path | None = None
         if configure:
             self._configure()
         kind = runtime.device.upper()
@@ -129,10 +130,16 @@ class TensorFlowEngine(Engine):
         tf.test.experimental.sync_devices()
 
     def compile(
-        self, function: Callable[..., Any], replica: int | None = 0, options: CompilerOptions = QUICK_TO_COMPILE
+        self,
+        function: Callable[..., Any],
+        replica: int | None = 0,
+        options: CompilerOptions = QUICK_TO_COMPILE,
+        identity: Any = None,
     ) -> Callable[..., Any]:
         if replica is None:
             inner = function if isinstance(function, tf.types.experimental.GenericFunction) else tf.function(function)
+        elif identity and self.program_folder and self.runtime.xla:
+            inner = through_cache(function, identity, self.program_folder, self.devices[replica])
         else:
             inner = tf.function(function, jit_compile=self.runtime.xla, autograph=False)
 
@@ -152,9 +159,7 @@ class TensorFlowEngine(Engine):
         self, function: Callable[..., Any], options: CompilerOptions = QUICK_TO_COMPILE, identity: Any = None
     ) -> Callable[..., Any]:
         if self.compiles_each_shape:
-            if identity and self.program_folder:
-                function = through_cache(function, identity, self.program_folder, self.devices[0])
-            return self.compile(function, options=options)
+            return self.compile(function, 0, options, identity)
         traced: list[Any] = []
 
         def on_device(*arguments: Any) -> Any:

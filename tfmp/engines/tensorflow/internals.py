@@ -2,13 +2,16 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.framework.ops import EagerTensor
 
@@ -42,6 +45,11 @@ def output_position(op: str, output_name: str) -> int:
 
 def uses_xla(function: Any) -> bool:
     return bool(function._jit_compile)
+
+
+def naming_functions(name: str) -> AbstractContextManager[Any]:
+    """TensorFlow's cache knows a program by its name too, which ends in a count of all that the process has made."""
+    return mock.patch.object(concrete_function, "_inference_name", lambda _: name)
 
 
 def set_heartbeat_timeout(seconds: int) -> None:

@@ -16,6 +16,7 @@ from tensorflow.compiler.tf2xla.python import xla
 
 import tfmp
 from tfmp.engines.base import Tensor
+from tfmp.engines.tensorflow.internals import naming_functions
 from tfmp.engines.tensorflow.program_cache import LOWERED
 from tfmp.errors import InputError
 from tfmp.files import digest_of, file_sha256, write_atomically
@@ -26,14 +27,14 @@ _CALLING_CONVENTION = 9
 def through_cache(
     function: Callable[..., Sequence[Tensor]], identity: Any, folder: Path, device: str
 ) -> Callable[..., Sequence[Tensor]]:
-    """To be compiled by XLA. `identity` is all that the function depends on, but for tfmp's code and its arguments."""
+    """Compiled by XLA, for a graph to call. `identity` is all that it depends on, but for tfmp and the arguments."""
 
     def lower(arguments: Any) -> bytes:
         def flat(*leaves: Tensor) -> Sequence[Tensor]:
             return function(*tf.nest.pack_sequence_as(arguments, leaves))
 
         traced = tf.function(flat, jit_compile=True, autograph=False)
-        specs = [tf.TensorSpec(x.shape, x.dtype) for x in tf.nest.flatten(arguments)]
+        specs = _specs(arguments)
         with tf.init_scope(), tf.device(device):
             results = [(x.shape.as_list(), x.dtype.name) for x in traced.get_concrete_function(*specs).outputs]
             module = traced.experimental_get_compiler_ir(*specs)("stablehlo_serialized")
@@ -42,19 +43,24 @@ def through_cache(
     def call(*arguments: Any) -> Sequence[Tensor]:
         described = tf.nest.map_structure(lambda x: f"{x.dtype.name}{x.shape.as_list()}", arguments)
         tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
-        entry = folder / f"{digest_of([identity, described, tf32, _own_code()])}{LOWERED}"
-        results, _, module = _remembered(entry, lambda: lower(arguments)).partition(b"\n")
+        key = digest_of([identity, described, tf32, _own_code()])
+        results, _, module = _remembered(folder / f"{key}{LOWERED}", lambda: lower(arguments)).partition(b"\n")
         shapes, dtypes = zip(*json.loads(results), strict=True)
-        return xla.call_module(
-            tf.nest.flatten(arguments),
-            version=_CALLING_CONVENTION,
-            module=module,
-            Tout=list(map(tf.as_dtype, dtypes)),
-            Sout=list(shapes),
-            platforms=["CUDA" if "GPU" in device else "CPU"],
-        )
+
+        def run(*leaves: Tensor) -> Sequence[Tensor]:
+            outputs = {"Tout": list(map(tf.as_dtype, dtypes)), "Sout": list(shapes)}
+            platforms = ["CUDA" if "GPU" in device else "CPU"]
+            return xla.call_module(leaves, version=_CALLING_CONVENTION, module=module, platforms=platforms, **outputs)
+
+        with naming_functions(f"tfmp_{hashlib.sha256(module).hexdigest()}"):
+            compiled = tf.function(run, jit_compile=True, autograph=False).get_concrete_function(*_specs(arguments))
+        return compiled(*tf.nest.flatten(arguments))
 
     return call
+
+
+def _specs(arguments: Any) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec(x.shape, x.dtype) for x in tf.nest.flatten(arguments)]
 
 
 def _remembered(entry: Path, make: Callable[[], bytes]) -> bytes:
