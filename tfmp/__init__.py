@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tfmp.errors import TfmpError
     from tfmp.generate.translation import Translation
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "TfmpError": "tfmp.errors",
