@@ -12,6 +12,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from contenders import SHARING
+
 from tfmp.checkpoints.metrics_file import read_events
 
 SHARED = ["train.eval_every=25", "train.keep_checkpoints=1", "optimizer.learning_rate=1e-3"]
@@ -19,7 +21,6 @@ CONTENDERS = {
     "adamw": ["optimizer.warmup_steps=300", "train.max_steps=600"],
     "muon": ["optimizer.name=muon", "train.max_steps=350"],
 }
-SHARING = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 def losses(options: argparse.Namespace, optimizer: str, seed: int) -> dict[int, float]:

@@ -3,21 +3,19 @@
 
 Both get full rows of random tokens, the same dropout, and the loss on the same positions. The peer has bf16 autocast,
 fused AdamW, batches that are on the GPU already, and `torch.compile` on each layer and on the output layer with its
-loss. Each contender runs in a process of its own, one after another. Tokens are the source's plus the target's.
+loss. Each contender is timed alone, in a process of its own. Tokens are the source's plus the target's.
 """
 
 import argparse
 import json
 import random
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
-WINDOWS = 3
+from contenders import Contender, Tfmp, race, time_as_peer
+
 SIGNS = 3  # which a word list gains
 
 
@@ -52,8 +50,8 @@ def decoder_alone(config: dict[str, Any]) -> Any:
     return transformers.AutoModelForCausalLM.from_config(settings)
 
 
-def time_peer(config: dict[str, Any], targets: int, steps: int, device: str) -> dict[str, Any]:
-    """The last `targets` positions of a row have a loss. The first window is warm-up."""
+def time_peer(config: dict[str, Any], targets: int, steps: int, device: str) -> None:
+    """The last `targets` positions of a row have a loss."""
     import torch
     import transformers
 
@@ -77,13 +75,13 @@ def time_peer(config: dict[str, Any], targets: int, steps: int, device: str) -> 
         return torch.nn.functional.cross_entropy(logits, labels[:, -targets:].flatten())
 
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer, windows = torch.optim.AdamW(trained, 1e-4, fused=True), []
+    optimizer = torch.optim.AdamW(trained, 1e-4, fused=True)
     batches = torch.randint(
         4, config["data"]["vocab_size"], (steps, 3, train["batch_tokens"] // width, width), device=device
     )
-    for _ in range(1 + WINDOWS):
-        began = time.perf_counter()
-        for sources, inputs, labels in batches:
+
+    def run(count: int) -> None:
+        for sources, inputs, labels in batches[:count]:
             with torch.autocast(device, torch.bfloat16):
                 outputs = model.model(sources, decoder_input_ids=inputs) if has_encoder else model.model(inputs)
                 loss = loss_of(outputs.last_hidden_state, labels)
@@ -91,8 +89,8 @@ def time_peer(config: dict[str, Any], targets: int, steps: int, device: str) -> 
             optimizer.step()
             optimizer.zero_grad()
         loss.item()  # which waits for the device
-        windows.append((1 + has_encoder) * batches[:, 0].numel() / (time.perf_counter() - began))
-    return {"windows": windows[1:], "peak_memory": torch.cuda.max_memory_allocated() if device == "cuda" else None}
+
+    time_as_peer(run, steps, (1 + has_encoder) * batches[0, 0].numel(), torch.cuda.max_memory_allocated)
 
 
 def write_corpus(folder: Path, size: int, lengths: dict[str, int]) -> dict[str, Any]:
@@ -105,29 +103,12 @@ def write_corpus(folder: Path, size: int, lengths: dict[str, int]) -> dict[str, 
     return {"train": [corpus], "source_vocabulary": "words", "target_vocabulary": "words"}
 
 
-def time_tfmp(options: argparse.Namespace, corpus: Path, precision: str) -> dict[str, Any]:
-    from tfmp.checkpoints.metrics_file import read_events
-
-    with tempfile.TemporaryDirectory() as folder:
-        run, steps = Path(folder), options.steps
-        settings = [f"train.max_steps={(WINDOWS + 1) * steps}", f"train.log_every={steps}", *options.set]
-        command = ["train", "--config", options.shape, corpus, "--model_dir", run, "--precision", precision]
-        command += ["--backend", options.backend, "--device", options.device, "--nobaseline", "--nocheck"]
-        command += [part for setting in settings for part in ("--set", setting)]
-        subprocess.run([sys.executable, "-m", "tfmp", *command], check=True, stdout=sys.stderr)
-        logged = [event for event in read_events(run / "metrics.jsonl") if event["event"] == "train"][1:]
-        checkpoint, base = (
-            sum(path.stat().st_size for path in run.glob(each)) for each in ("checkpoints/*/*", "base/*")
-        )
-    result = {"windows": [event["tokens_per_s"] for event in logged], "peak_memory": logged[-1]["peak_memory"]}
-    return result | {"checkpoint_share": checkpoint / base if base else None}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", type=Path, help="a file of benchmarks/shapes")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as in train.lora.rank=8")
-    parser.add_argument("--contenders", nargs="+", choices=("bf16", "fp8", "peer"), default=["bf16", "fp8", "peer"])
+    parser.add_argument("--contenders", nargs="+", choices=("bf16", "fp8", "peer"), default=["peer", "bf16", "fp8"])
+    parser.add_argument("--side_by_side", action="store_true", help="compile all at once, which needs memory for all")
     parser.add_argument("--backend", choices=("tensorflow", "jax"), default="tensorflow")
     parser.add_argument("--steps", type=int, default=20, help="in each of three timed windows")
     parser.add_argument("--target_share", type=float, default=0.5, help="of a language model's row")
@@ -136,11 +117,11 @@ def main() -> None:
     parser.add_argument("--peer_only", metavar="JSON", help="time it with these arguments, and print JSON")
     options = parser.parse_args()
     if options.peer_only:
-        print(json.dumps(time_peer(*json.loads(options.peer_only))))
+        time_peer(*json.loads(options.peer_only))
         return
     from tfmp.config import load_config
 
-    config, results = load_config([options.shape], options.set), {}
+    config = load_config([options.shape], options.set)
     lengths = dict.fromkeys(("source", "target"), width := config.data.max_length)
     if config.model.is_decoder_only:  # the last token of a joined pair takes no position
         targets = min(width - 1, round(options.target_share * width))
@@ -149,22 +130,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         data = write_corpus(Path(folder), config.data.vocab_size, lengths)
         (corpus := Path(folder) / "corpus.yml").write_text(json.dumps({"data": data}))
-        for name in options.contenders:
-            peer = [options.peer_python, __file__, options.shape, "--peer_only", json.dumps(request)]
-            results[name] = (
-                json.loads(subprocess.check_output(peer, text=True).splitlines()[-1])
-                if name == "peer"
-                else time_tfmp(options, corpus, name)
-            )
-    for name, result in results.items():
-        rates = result["windows"]
-        line = f"{name:5}{statistics.median(rates):9,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f})"
-        if "peer" in results:
-            line += f", {statistics.median(rates) / statistics.median(results['peer']['windows']):.2f}x the peer"
-        line += f", {result['peak_memory'] / 2**30:.1f} GiB" if result["peak_memory"] else ""
-        print(
-            line + (f", a checkpoint is {share:.2%} of the base" if (share := result.get("checkpoint_share")) else "")
-        )
+        peer = [options.peer_python, __file__, options.shape, "--peer_only", json.dumps(request)]
+        flags = ["--config", options.shape, corpus, "--backend", options.backend, "--device", options.device]
+        contenders = {
+            name: Contender(peer) if name == "peer" else Tfmp([*flags, "--precision", name], options.set, options.steps)
+            for name in options.contenders
+        }
+        for name, result in race(contenders, "peer", options.side_by_side):
+            print(f"{name:5}{result}", flush=True)
 
 
 if __name__ == "__main__":
