@@ -102,6 +102,7 @@ print(sorted((name, repr(work[name]())) for name in sys.argv[3:]))
 def test_a_later_process_compiles_nothing_in_whatever_order_it_works(trained_run, tmp_path):
     def results_and_entries(*order):
         environment = os.environ | {"TF_XLA_FLAGS": f"--tf_xla_persistent_cache_directory={tmp_path}"}
+        environment["TF_DETERMINISTIC_OPS"] = "1"  # under which TensorFlow refuses some ways to lower
         command = [sys.executable, "-c", LATER_PROCESS, trained_run, tmp_path, *order]
         return subprocess.check_output(command, env=environment), sorted(tmp_path.iterdir())
 

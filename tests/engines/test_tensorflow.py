@@ -2,6 +2,7 @@
 
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import tensorflow as tf
@@ -11,6 +12,7 @@ from tfmp.engines.base import QUICK_TO_COMPILE
 from tfmp.engines.facts import KernelRun
 from tfmp.engines.tensorflow.build import cuda_build
 from tfmp.engines.tensorflow.internals import reread_xla_flags
+from tfmp.engines.tensorflow.xla_options import compiling_with
 
 pytestmark = pytest.mark.framework
 
@@ -69,3 +71,15 @@ def test_tensorflow_reads_gpu_kernels_from_a_trace(engine, tmp_path):
         plane.lines.add(name=line_name, timestamp_ns=10).events.add(metadata_id=1, offset_ps=2000, duration_ps=5000)
     (tmp_path / "a.xplane.pb").write_bytes(space.SerializeToString())
     assert engine.read_trace(tmp_path / "a.xplane.pb") == [KernelRun("gemm", "GPU:0", 12, 5)]
+
+
+def test_a_program_without_options_waits_until_another_thread_s_are_out_of_force():
+    def compile_plainly():
+        with compiling_with({}):
+            pass
+
+    with ThreadPoolExecutor(1) as pool:
+        with compiling_with(QUICK_TO_COMPILE):
+            plain = pool.submit(compile_plainly)
+            assert wait([plain], 0.2).not_done
+        plain.result(30)

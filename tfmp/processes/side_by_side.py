@@ -25,6 +25,7 @@ _ALLOWANCE = 1.1  # for a prediction's error
 _CORES_A_PROCESS = 2
 # With these, a framework takes its whole limit at once.
 _TAKES_ALL = {"TF_FORCE_GPU_ALLOW_GROWTH": ("false",), "XLA_PYTHON_CLIENT_PREALLOCATE": ("true", "1")}
+_JAX_CAPS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 class SideBySide:
@@ -43,6 +44,7 @@ class SideBySide:
         self._processes: list[subprocess.Popen[str]] = []
         self._is_closed = False
         self._environment = dict(os.environ)  # before an engine in this process adds its own settings
+        self._is_capped = runtime.backend == "jax" and any(map(os.environ.get, _JAX_CAPS))
 
     def __enter__(self) -> Self:
         return self
@@ -83,8 +85,8 @@ class SideBySide:
         return of_allocator or self.largest_pool
 
     def is_roomy_for(self, need: int) -> bool:
-        """Whether it would leave half of the free memory."""
-        return self._budget(need) is not None
+        """Whether it is sure to leave half of the memory that this process can have."""
+        return self._budget(need) is not None and not self._is_capped
 
     def fit_together(self, *needs: int) -> bool:
         budgets = [self._budget(need) for need in needs]
@@ -95,7 +97,7 @@ class SideBySide:
 
         The caller must then take memory as it needs it, which can waste as much again.
         """
-        if not self.is_roomy_for(full_need) or any(
+        if not self._budget(full_need) or any(
             os.environ.get(name, "").lower() in on for name, on in _TAKES_ALL.items()
         ):
             return None

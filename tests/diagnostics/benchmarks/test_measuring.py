@@ -232,3 +232,11 @@ def test_the_recommendation(arms, advice):
 
 def test_a_prime_number_of_rows_is_halved_and_not_split_into_single_rows():
     assert workload(f"train.batch_tokens={43 * 32}").with_smaller_micro_batches().shape == BatchShape(2, 1, 22, 32)
+
+
+def test_a_batch_is_tried_under_a_memory_cap_of_the_user_s(child, monkeypatch):
+    asked = child(measurement)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.15")
+    with SideBySide(replace(GPU, backend="jax"), LARGE_GPU) as processes:
+        Tuning(big_workload(), processes).result()
+    assert sizes_of(asked) == [32768, 16384]

@@ -36,7 +36,7 @@ class _Compiled:
         if not self.options:
             return self.placed(*arguments)
         shapes = tuple(tuple(getattr(leaf, "shape", ())) for leaf in tf.nest.flatten(arguments))
-        with compiling_with({} if shapes in self._shapes else self.options):
+        with nullcontext() if shapes in self._shapes else compiling_with(self.options):
             result = self.placed(*arguments)
         self._shapes.add(shapes)
         return result

@@ -1,8 +1,9 @@
 """Every use of TensorFlow's private API by this engine, so that a new release breaks one file."""
 
 import ctypes
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -14,6 +15,8 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.framework.ops import EagerTensor
+
+_NAMING = threading.Lock()
 
 
 def run_with_metadata(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -47,9 +50,17 @@ def uses_xla(function: Any) -> bool:
     return bool(function._jit_compile)
 
 
-def naming_functions(name: str) -> AbstractContextManager[Any]:
+@contextmanager
+def naming_functions(name: str) -> Iterator[None]:
     """TensorFlow's cache knows a program by its name too, which ends in a count of all that the process has made."""
-    return mock.patch.object(concrete_function, "_inference_name", lambda _: name)
+    with _NAMING:
+        thread, usual = threading.get_ident(), concrete_function._inference_name
+
+        def named(stem: str) -> str:
+            return name if threading.get_ident() == thread else usual(stem)
+
+        with mock.patch.object(concrete_function, "_inference_name", named):
+            yield
 
 
 def set_heartbeat_timeout(seconds: int) -> None:

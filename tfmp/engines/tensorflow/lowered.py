@@ -6,6 +6,7 @@ Those two take far longer than loading the compiled program, which TensorFlow fi
 import functools
 import hashlib
 import json
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -35,9 +36,11 @@ def through_cache(
 
         traced = tf.function(flat, jit_compile=True, autograph=False)
         specs = _specs(arguments)
-        with tf.init_scope(), tf.device(device):
+        with tf.init_scope(), tf.device(device), warnings.catch_warnings():
             results = [(x.shape.as_list(), x.dtype.name) for x in traced.get_concrete_function(*specs).outputs]
-            module = traced.experimental_get_compiler_ir(*specs)("stablehlo_serialized")
+            # Without the name, TensorFlow finds it by drawing a random number, which TF_DETERMINISTIC_OPS forbids.
+            warnings.filterwarnings("ignore", "device_name is being deprecated")
+            module = traced.experimental_get_compiler_ir(*specs)("stablehlo_serialized", tf.identity(0.0).device)
         return json.dumps(results).encode() + b"\n" + module
 
     def call(*arguments: Any) -> Sequence[Tensor]:

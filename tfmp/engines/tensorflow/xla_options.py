@@ -27,9 +27,6 @@ _FLAGS_IN_USE = threading.RLock()
 @contextmanager
 def compiling_with(options: CompilerOptions) -> Iterator[None]:
     """The user's own XLA_FLAGS win over any option. The flags are the whole process's, so threads take turns."""
-    if not options:
-        yield
-        return
     with _FLAGS_IN_USE:
         try:
             _put_in_force(options)
@@ -39,6 +36,8 @@ def compiling_with(options: CompilerOptions) -> Iterator[None]:
 
 
 def _put_in_force(options: CompilerOptions) -> None:
+    if not options:
+        return
     flags = [f"--{name}={str(value).lower()}" for name, value in options.items()]
     with restoring_environment("XLA_FLAGS"):
         os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")]).strip()
