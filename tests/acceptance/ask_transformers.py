@@ -69,6 +69,8 @@ def joined_batch(encoded):
 def training_losses(name, encoded, rates, beta2, clip_norm):
     """Of a language model's whole weights. `encoded` has each step's pairs of ids, and `rates` its learning rate."""
     (model, _), losses = load(name, ()), []
+    # The pad token's lookups would get no gradient, and SmolLM2's also ends each turn. tfmp trains it like any other.
+    model.get_input_embeddings().padding_idx = None
     optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, beta2))
     for step, (pairs, rate) in enumerate(zip(encoded, rates, strict=True), 1):
         (loss := model(**joined_batch(pairs)).loss).backward()
