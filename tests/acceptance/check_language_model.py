@@ -54,7 +54,7 @@ def main(peer, corpus, work):
     work.mkdir(exist_ok=True)
     base, tuned = work / "smol", work / "smol-captions"
     if not base.exists():
-        run_tfmp("import_hf", "--model", MODEL, "--output_dir", base, "--prompt", PROMPT)
+        run_tfmp("import_hf", "--model", MODEL, "--output_dir", base, "--target_language", "de", "--prompt", PROMPT)
     data = {"train": {"source": str(corpus / "train.en"), "target": str(corpus / "train.de")}, "max_length": 256}
     train = {"init_from": base.name, "batch_tokens": 1024, "max_steps": STEPS, "log_every": 1}
     optimizer = {"learning_rate": 3e-4, "warmup_steps": 10, "decay": "cosine"}
@@ -62,9 +62,9 @@ def main(peer, corpus, work):
     run_tfmp("train", "--config", "finetune.yml", work / "captions.yml", "--model_dir", tuned, "--device", "cpu")
     check_losses(peer, tuned)
     test = ("--source", corpus / "test_2016_flickr.en", "--target", corpus / "test_2016_flickr.de")
-    scores = []
+    search, scores = ("--beam_size", 1, "--max_output_length", 100), []
     for run in (base, tuned):
-        scores.append(json.loads(run_tfmp("evaluate", "--model_dir", run, *test, "--beam_size", 1, "--json")))
+        scores.append(json.loads(run_tfmp("evaluate", "--model_dir", run, *test, *search, "--json")))
         print(run.name, scores[-1], flush=True)
     assert scores[1]["bleu"] > scores[0]["bleu"]
 
