@@ -48,7 +48,7 @@ def test_two_replicas_evaluating_and_stopping_early(cli, tmp_path, monkeypatch):
         logging.basicConfig(force=True)  # as a library might, mid-run
         clock.leap += 1000
         results = evaluate(self, *arguments)
-        compiled.append((self._trainer.compilations(), len(self.scorer.shapes), len(self.decoder.shapes)))
+        compiled.append((self._step.trainer.compilations(), len(self.scorer.shapes), len(self.decoder.shapes)))
         return results
 
     def watched_settle(self):
