@@ -3,12 +3,11 @@
 Those two take far longer than loading the compiled program, which TensorFlow finds only once they are done.
 """
 
+import base64
 import functools
 import hashlib
-import json
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,11 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 import tfmp
+from tfmp.data.memo import remembered_in
 from tfmp.engines.base import Tensor
 from tfmp.engines.tensorflow.internals import naming_functions
 from tfmp.engines.tensorflow.program_cache import LOWERED
-from tfmp.errors import InputError
-from tfmp.files import digest_of, file_sha256, write_atomically
+from tfmp.files import digest_of, file_sha256
 
 _CALLING_CONVENTION = 9
 
@@ -30,7 +29,7 @@ def through_cache(
 ) -> Callable[..., Sequence[Tensor]]:
     """Compiled by XLA, for a graph to call. `identity` is all that it depends on, but for tfmp and the arguments."""
 
-    def lower(arguments: Any) -> bytes:
+    def lower(arguments: Any) -> list[Any]:
         def flat(*leaves: Tensor) -> Sequence[Tensor]:
             return function(*tf.nest.pack_sequence_as(arguments, leaves))
 
@@ -41,14 +40,14 @@ def through_cache(
             # Without the name, TensorFlow finds it by drawing a random number, which TF_DETERMINISTIC_OPS forbids.
             warnings.filterwarnings("ignore", "device_name is being deprecated")
             module = traced.experimental_get_compiler_ir(*specs)("stablehlo_serialized", tf.identity(0.0).device)
-        return json.dumps(results).encode() + b"\n" + module
+        return [results, base64.b64encode(module).decode()]
 
     def call(*arguments: Any) -> Sequence[Tensor]:
         described = tf.nest.map_structure(lambda x: f"{x.dtype.name}{x.shape.as_list()}", arguments)
         tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
         key = digest_of([identity, described, tf32, _own_code()])
-        results, _, module = _remembered(folder / f"{key}{LOWERED}", lambda: lower(arguments)).partition(b"\n")
-        shapes, dtypes = zip(*json.loads(results), strict=True)
+        results, text = remembered_in(folder / f"{key}{LOWERED}", lambda: lower(arguments))
+        (shapes, dtypes), module = zip(*results, strict=True), base64.b64decode(text)
 
         def run(*leaves: Tensor) -> Sequence[Tensor]:
             outputs = {"Tout": list(map(tf.as_dtype, dtypes)), "Sout": list(shapes)}
@@ -64,17 +63,6 @@ def through_cache(
 
 def _specs(arguments: Any) -> list[tf.TensorSpec]:
     return [tf.TensorSpec(x.shape, x.dtype) for x in tf.nest.flatten(arguments)]
-
-
-def _remembered(entry: Path, make: Callable[[], bytes]) -> bytes:
-    with suppress(OSError):
-        digest, _, content = entry.read_bytes().partition(b"\n")
-        if digest.decode("latin-1") == hashlib.sha256(content).hexdigest():
-            return content
-    content = make()
-    with suppress(InputError):  # a disk that has filled up costs only the next run's time
-        write_atomically(entry, hashlib.sha256(content).hexdigest().encode() + b"\n" + content)
-    return content
 
 
 @functools.cache
