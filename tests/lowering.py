@@ -20,11 +20,8 @@ from tfmp.training.kernel_choice import choose_kernels
 
 # For one layer on each side.
 LAUNCHES = {"attention_forward": 3, "attention_backward": 3, "add_norm_forward": 7, "add_norm_backward": 7}
-LAUNCHES["loss_and_gradient"] = 1
-MORE_LAUNCHES = {
-    "bf16": {"relu_forward": 2, "relu_backward": 2},
-    "fp8": {"quantize_both_ways": 21, "transpose_fp8": 15},
-}
+LAUNCHES |= {"relu_forward": 2, "relu_backward": 2, "loss_and_gradient": 1}
+MORE_LAUNCHES = {"bf16": {}, "fp8": {"quantize_both_ways": 17, "transpose_fp8": 15}}
 T5 = ("model.norm_type=rms", "model.positions=relative", "model.bias=false", "model.scale_attention=false")
 T5 += ("model.activation=gelu_tanh", "model.gated_ffn=true")
 LONG = ("data.max_length=2048", "model.heads=8", "model.activation=gelu")
@@ -40,7 +37,7 @@ GEMMA += ("model.head_size=256", "model.qk_norm=true", "model.output_norm=true",
 GEMMA += ("model.full_attention_layers=[1]", "data.max_length=4096")
 OF_GEMMA = {"long_attention_forward": 2, "long_attention_backward": 2, "add_norm_forward": 9, "add_norm_backward": 9}
 VARIANTS["gemma"] = (GEMMA, IN_BLOCKS | SMOOTH | TURNS | OF_GEMMA)
-IN_FP8 = {"gemma": {"quantize_both_ways": 26, "transpose_fp8": 1}}
+IN_FP8 = {"gemma": {"quantize_both_ways": 20, "transpose_fp8": 3}}
 MOST_SHARED_BYTES = 99 * 2**10  # of a block, on sm_86
 
 

@@ -4,7 +4,7 @@ from keras import ops
 
 from tfmp.data.rows import dropout_keys
 from tfmp.kernels.interface import Dropout
-from tfmp.kernels.tensors import keep_mask
+from tfmp.kernels.tensors import keep_mask, pair_mask
 
 pytestmark = pytest.mark.engine
 ROWS, COLUMNS = 256, 2048
@@ -48,3 +48,16 @@ def test_a_mask_is_the_same_with_slots_first():
     rows_first = ops.convert_to_numpy(keep_mask(Dropout(0.5, keys, "a"), (3, 5, 7)))
     slots_first = ops.convert_to_numpy(keep_mask(Dropout(0.5, keys, "a", row_axis=1), (5, 3, 7)))
     assert np.array_equal(slots_first.swapaxes(0, 1), rows_first)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_a_wide_row_s_attention_mask_has_the_rate_and_no_pattern(rate):
+    keys = ops.convert_to_tensor(dropout_keys(1, 0, 2))
+    kept = ops.convert_to_numpy(pair_mask(Dropout(rate, keys, "a"), (2, 4, 256, 256)))
+    deviation = np.sqrt(rate * (1 - rate))
+    assert kept.mean() == pytest.approx(1 - rate, abs=deviation * FIVE_SIGMA)
+    assert [kept.mean(axis).std() for axis in (2, 3)] == pytest.approx([deviation / 16] * 2, rel=0.1)
+    assert max(correlation(kept, np.roll(kept, 1, axis)) for axis in range(4)) < FIVE_SIGMA
+    assert correlation(kept, kept.swapaxes(2, 3)) < FIVE_SIGMA + 1 / 256  # the diagonal meets itself
+    differs = kept ^ np.roll(kept, 1, 2)  # so a rectangle's fourth corner does not follow from the other three
+    assert correlation(differs, np.roll(differs, 1, 3)) < FIVE_SIGMA

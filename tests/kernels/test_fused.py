@@ -24,7 +24,7 @@ from tfmp.config.families import import_plugin
 from tfmp.diagnostics.checks import kernel_cases
 from tfmp.kernels import interface
 from tfmp.kernels.fp8 import INPUT, NORM_POWER, AmaxHistory
-from tfmp.kernels.fp8.casts import transpose
+from tfmp.kernels.fp8.casts import Fp8Outputs, transpose
 from tfmp.kernels.fp8.history import initial_history
 from tfmp.kernels.fused import FusedKernels, visible_spans
 from tfmp.kernels.interface import (
@@ -37,8 +37,10 @@ from tfmp.kernels.interface import (
     NormWeights,
     OutputWeights,
 )
-from tfmp.kernels.reference import ReferenceKernels
+from tfmp.kernels.reference import ReferenceKernels, visible_pairs
 from tfmp.kernels.tensors import split_columns
+from tfmp.kernels.triton.attention import Settings
+from tfmp.kernels.triton.launch import Noise
 from tfmp.models import rdrop
 from tfmp.precisions import PRECISIONS
 from tfmp.training.program import TrainingProgram
@@ -124,7 +126,13 @@ def segments_of(width, *rows):
 @pytest.mark.slow("jax")
 @pytest.mark.parametrize(
     ("width", "head", "kind", "is_biased"),
-    [(200, 16, "causal", True), (200, 16, "self", True), (200, 16, "cross", False), (40, 128, "self", False)],
+    [
+        (200, 16, "causal", True),
+        (200, 16, "self", True),
+        (200, 16, "cross", False),
+        (40, 128, "self", False),
+        *(pytest.param(*case, False, marks=pytest.mark.slow) for case in ((530, 16, "causal"), (300, 16, "cross"))),
+    ],
 )
 def test_attention_in_blocks(engine, width, head, kind, is_biased):
     segments = segments_of(width, [3, width // 2, 1, 7, width // 9], [width])
@@ -167,7 +175,7 @@ def test_grouped_heads(engine, width, kv_heads, parts, is_biased):
 
 @pytest.mark.parametrize(
     ("width", "head", "window"),
-    [pytest.param(200, 16, 70, marks=pytest.mark.slow("jax")), pytest.param(70, 256, 5, marks=pytest.mark.slow)],
+    [pytest.param(300, 16, 200, marks=pytest.mark.slow("jax")), pytest.param(70, 256, 5, marks=pytest.mark.slow)],
 )
 def test_a_window_and_the_widest_heads(engine, width, head, window):
     segments = segments_of(width, [3, width - 20, 7])
@@ -209,14 +217,20 @@ def test_padding_that_sees_no_key_stays_finite_and_moves_nothing(engine):
     assert_matches_reference(engine, function, *normal((1, 200, 8), (1, 200, 8), (8, 48), (16, 8)))
 
 
-def test_a_block_visits_its_own_sentences_and_no_others():
-    own, other = segments_of(200, [60, 10, 70, 5]), segments_of(200, [10, 100, 20, 30])
-    spans = visible_spans(*map(ops.convert_to_tensor, (own, other)))
-    assert ops.convert_to_numpy(spans).tolist() == [[[0, 110], [10, 130], [110, 200], [160, 200]]]
-    whole = ops.ones((1, 200), "int32")
-    assert ops.convert_to_numpy(visible_spans(whole, whole, 5)).tolist() == [
-        [[0, 68], [60, 132], [124, 196], [188, 200]]
-    ]
+@pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (True, 5), (True, 150)])
+@pytest.mark.parametrize("as_keys", [False, True])
+def test_a_block_s_spans_are_what_any_of_it_sees_and_what_all_of_it_sees(causal, window, as_keys):
+    segments = ops.convert_to_tensor(segments_of(300, [60, 10, 200, 5], [300]))
+    visible = ops.convert_to_numpy(visible_pairs(AttentionMask(segments, segments, causal, window)))[:, 0]
+    visible = visible.swapaxes(1, 2) if as_keys else visible
+    spans = visible_spans(segments, segments, Settings(1, 1, 16, 1.0, causal, Noise(), window), 64, as_keys)
+
+    def bounds(is_seen):
+        return [np.flatnonzero(is_seen)[0], np.flatnonzero(is_seen)[-1] + 1] if is_seen.any() else [300, 0]
+
+    blocks = [[row[start : start + 64] for start in range(0, 300, 64)] for row in visible]
+    wanted = [[bounds(x.any(0)) + bounds(x.all(0) & (len(x) == 64)) for x in row] for row in blocks]
+    assert ops.convert_to_numpy(spans).tolist() == wanted
 
 
 @pytest.mark.parametrize("dropout", [DROPOUT, None])
@@ -367,9 +381,11 @@ def test_every_weight_s_gradient_has_its_true_scale_in_fp8(engine, fp8_from_floa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp8"])
-@pytest.mark.parametrize("more", [(), ("train.recompute=true", "train.lora.targets=cross_attention")], ids=str)
+@pytest.mark.parametrize(
+    "more", [("train.lora.dropout=0.1",), (), ("train.recompute=true", "train.lora.targets=cross_attention")], ids=str
+)
 def test_adapters_get_the_reference_s_gradients_from_the_fused_kernels(engine, fp8_from_float32, precision, more):
-    settings = ("train.lora.dropout=0.1", "optimizer.clip_norm=0", "train.fp8_output_layer=true", *more)
+    settings = ("train.lora.rank=4", "optimizer.clip_norm=0", "train.fp8_output_layer=true", *more)
     stored = {"weights": with_trained_adapters(make_task(engine.runtime, *settings))}
     wanted = first_gradient(make_step(engine, *settings, stored=stored), some_rows())[1]
     step = fused_step(engine, precision, *settings, stored=stored)
@@ -428,7 +444,7 @@ def test_a_range_rises_past_a_tensor_that_saturated_when_it_was_handed_over(engi
     ranges = np.array([1, 1, 1], np.float32)  # so the scale is 128, and 448 stands for 3.5 or more
 
     def measure(x):
-        return triton_interpreter.launch(transpose(ops.cast(x, "float8_e4m3fn"), INPUT, ranges, 0))[2]
+        return triton_interpreter.launch(transpose(ops.cast(x, "float8_e4m3fn"), Fp8Outputs(ranges, INPUT, (0,))))[2]
 
     seen = [engine.fetch(engine.compile(measure)(*engine.put([np.full((16, 16), x, np.float32)]))) for x in (-416, 448)]
     assert np.ravel(seen).tolist() == [3.25, 14]

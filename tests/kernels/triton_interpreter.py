@@ -12,6 +12,7 @@ _TYPES = {
     "float32": tl.float32,
     "float16": tl.float16,
     "int32": tl.int32,
+    "uint32": tl.uint32,
     "uint8": tl.uint8,
     "float8_e4m3fn": tl.float8e4nv,
     "float8_e5m2": tl.float8e5,

@@ -10,7 +10,7 @@ import numpy as np
 
 from tfmp.config import DataConfig
 from tfmp.data.filters import KEPT, REASONS, drop_reasons
-from tfmp.data.packing import Packing, pack
+from tfmp.data.packing import Packing, joined_length, pack
 from tfmp.data.token_cache import open_tokenized, tokenize_corpora
 from tfmp.data.tokenized import TokenizedCorpus
 from tfmp.data.tokenizer import Tokenizers
@@ -92,7 +92,9 @@ class Dataset:
             return None
         source, target = self._tokens_an_epoch()
         usual = _SPARE_CAPACITY * self.max_length * target / (source + target - sum(self.pairs_an_epoch))
-        needed = max(usual, self.corpus.target.lengths[self.kept].max())
+        sources, targets = (side.lengths[self.kept] for side in (self.corpus.source, self.corpus.target))
+        most = self.max_length * (targets / joined_length(sources, targets)).max()  # no row has a larger share
+        needed = max(min(usual, most), targets.max())
         return min(self.max_length, _CAPACITY_MULTIPLE * math.ceil(needed / _CAPACITY_MULTIPLE))
 
     def _tokens_an_epoch(self) -> list[float]:

@@ -1,5 +1,6 @@
 """The Triton kernels as differentiable operations, each in the place of its reference."""
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -8,11 +9,12 @@ from keras import ops
 
 from tfmp.kernels.bridges import bridge
 from tfmp.kernels.fp8 import AmaxHistory
-from tfmp.kernels.fp8.casts import NO_HANDOVER, Handover
+from tfmp.kernels.fp8.casts import NO_HANDOVER, Handover, Quantized
 from tfmp.kernels.interface import (
     QKV,
     RELU,
     Activation,
+    Adapter,
     AttentionMask,
     AttentionOptions,
     DenseWeights,
@@ -27,12 +29,13 @@ from tfmp.kernels.interface import (
 from tfmp.kernels.output_layer import logits_of, summed_loss
 from tfmp.kernels.reference import ReferenceKernels, angles_of
 from tfmp.kernels.target import Target
-from tfmp.kernels.tensors import bias_or_zeros, flatten_rows, sum_over_rows, to_float32
-from tfmp.kernels.triton import activation as relu
-from tfmp.kernels.triton import add_norm, attention, long_attention, loss, smooth_activation
+from tfmp.kernels.tensors import add_bias, bias_or_zeros, flatten_rows, pair_terms, sum_over_rows, to_float32
+from tfmp.kernels.triton import add_norm, attention, long_attention, loss
 from tfmp.kernels.triton import rotary as turning
+from tfmp.kernels.triton.activation import Relu
 from tfmp.kernels.triton.launch import Launch, Launcher, Noise, noise_of
 from tfmp.kernels.triton.ptx import custom_call
+from tfmp.kernels.triton.smooth_activation import Smooth
 
 
 def launcher_for(target: Target) -> Launcher:
@@ -56,6 +59,13 @@ class FusedKernels(ReferenceKernels):
 
         return Fp8Kernels(self._launch, self._operations, history).with_row_keys(self.row_keys)
 
+    def dense(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
+        (inputs, outputs), adapter = layer.kernel.shape, layer.adapter
+        # Merging takes two passes over the matrix, and saves one over its input and one over its output.
+        if not adapter or adapter.dropout_rate or math.prod(x.shape[:-1]) * (inputs + outputs) < 2 * inputs * outputs:
+            return super().dense(x, layer, biased)
+        return add_bias(_with_adapter_merged(x, layer.kernel, adapter), layer.bias if biased else None)
+
     def projection(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
         return self.dense(x, layer, biased)
 
@@ -75,20 +85,27 @@ class FusedKernels(ReferenceKernels):
     def rotate(self, projected: Tensor, positions: Tensor, rotary: Rotary, options: AttentionOptions) -> QKV:
         if "rotary" not in self._operations:
             return super().rotate(projected, positions, rotary, options)
+        return self._rotate(projected, positions, rotary, options, NO_HANDOVER)
+
+    def _rotate(
+        self, projected: Tensor, positions: Tensor, rotary: Rotary, options: AttentionOptions, handover: Handover
+    ) -> QKV:
         angles, norms = angles_of(positions, rotary), rotary.norms
         waves = ops.concatenate([ops.cos(angles), ops.sin(angles)], axis=-1)  # XLA works these out once for all layers
         settings = turning.Settings(options.heads, options.kv_heads, norms[0].epsilon if norms else None)
 
-        def forward(x: Tensor, gammas: Tensor | None, waves: Tensor) -> Any:
+        def forward(amax: Tensor | None, x: Tensor, gammas: Tensor | None, waves: Tensor) -> Any:
             turned = self._launch(turning.forward(x, gammas, waves, settings))
-            return tuple(turned), (x if norms else None, gammas, waves)
+            return tuple(turned), (amax, x if norms else None, gammas, waves)
 
         def backward(saved: Any, upstream: Tensor) -> Any:
-            d_x, sums = self._launch(turning.backward(saved[0], saved[1], saved[2], upstream, settings))
-            return d_x, ops.sum(sums, axis=0) if norms else None, None
+            amax, x, gammas, waves = saved
+            fp8 = handover.of_gradients(amax)
+            d_x, sums = self._launch(turning.backward(x, gammas, waves, upstream, settings, fp8))
+            return None, ops.cast(d_x, upstream.dtype), ops.sum(sums, axis=0) if norms else None, None
 
         gammas = ops.stack([norm.gamma for norm in norms]) if norms else None
-        return QKV(bridge.with_gradient(forward, backward)(projected, gammas, waves))
+        return QKV(bridge.with_gradient(forward, backward)(handover.amax, projected, gammas, waves))
 
     def attention(self, qkv: QKV, options: AttentionOptions, mask: AttentionMask, dropout: Dropout | None) -> Tensor:
         if "attention" not in self._operations:
@@ -99,9 +116,13 @@ class FusedKernels(ReferenceKernels):
         noise, row_keys = noise_of(dropout, rows)
         size = options.sizes(sum(part.shape[-1] for part in parts))[0] // options.heads
         window = mask.window if mask.window and mask.window < width else None
-        settings = attention.Settings(options.heads, options.kv_heads, size, options.scale, mask.causal, noise, window)
+        settings = attention.Settings(
+            options.heads, options.kv_heads, size, options.scale, mask.causal, noise, window, qkv.biases is not None
+        )
         fits_whole = width <= attention.WIDEST_ROW and size <= attention.WIDEST_HEAD and not window
         operation = _whole_rows if fits_whole and options.position_bias is None else _in_blocks
+        if dropout and operation is _in_blocks:
+            row_keys = pair_terms(dropout, options.heads, width)
         differentiable = operation(self._launch, settings, len(parts), handover)
         biases = bias_or_zeros(qkv.biases, settings.all_three)
         labels = (mask.query_segments, mask.key_segments, row_keys)
@@ -133,7 +154,8 @@ class FusedKernels(ReferenceKernels):
             amax, total, gamma, row_keys = saved
             launch = add_norm.backward(total, upstream, gamma, row_keys, settings, handover.of_gradients(amax))
             d_residual, d_branch, sums = self._launch(launch)
-            return None, None, d_residual, ops.cast(d_branch, total.dtype), *ops.unstack(ops.sum(sums, axis=0))
+            d_branch = ops.cast(d_branch, total.dtype) if launch.constants["APART"] else d_residual
+            return None, None, d_residual, d_branch, *ops.unstack(ops.sum(sums, axis=0))
 
         bias, beta = (bias_or_zeros(vector, residual.shape[-1]) for vector in (bias, norm.beta))
         return bridge.with_gradient(forward, backward)(
@@ -146,33 +168,20 @@ class FusedKernels(ReferenceKernels):
         if "activation" not in self._operations:
             return self._plain_feed_forward(x, inner, outer, activation, dropout)
         noise, row_keys = noise_of(dropout, x.shape[0])
-        operation = self._rectified(noise) if activation == RELU else self._smooth(activation, noise)
-        bias = bias_or_zeros(inner.bias, inner.kernel.shape[1])
-        (active,) = operation(self.dense(x, inner, biased=False), bias, row_keys)
-        return self.dense(active, outer, biased=False)
+        kernel = activation_kernel(activation, noise, inner.bias is not None)
 
-    def _rectified(self, noise: Noise) -> Any:
         def forward(wide: Tensor, bias: Tensor, row_keys: Tensor) -> Any:
-            active, bits = self._launch(relu.forward(wide, bias, row_keys, noise))
-            return (active,), bits
-
-        def backward(bits: Tensor, upstream: Tensor) -> Any:
-            d_wide, sums = self._launch(relu.backward(bits, upstream, noise))
-            return d_wide, ops.sum(sums, axis=0), None
-
-        return bridge.with_gradient(forward, backward)
-
-    def _smooth(self, activation: Activation, noise: Noise) -> Any:
-        def forward(wide: Tensor, bias: Tensor, row_keys: Tensor) -> Any:
-            (active,) = self._launch(smooth_activation.forward(wide, bias, row_keys, activation, noise))
-            return (active,), (wide, bias, row_keys)
+            active = Quantized(*self._launch(kernel.forward(wide, bias, row_keys, None)))
+            return (active.plain,), (wide if kernel.keeps_input else active.rest, bias, row_keys)
 
         def backward(saved: Any, upstream: Tensor) -> Any:
-            wide, bias, row_keys = saved
-            d_wide, sums = self._launch(smooth_activation.backward(wide, bias, row_keys, upstream, activation, noise))
-            return d_wide, ops.sum(sums, axis=0), None
+            kept, bias, row_keys = saved
+            d_wide = Quantized(*self._launch(kernel.backward(kept, bias, row_keys, upstream, None)))
+            return d_wide.plain, None if inner.bias is None else ops.sum(d_wide.rest, axis=0), None
 
-        return bridge.with_gradient(forward, backward)
+        bias = bias_or_zeros(inner.bias, inner.kernel.shape[1])
+        (active,) = bridge.with_gradient(forward, backward)(self.dense(x, inner, biased=False), bias, row_keys)
+        return self.dense(active, outer, biased=False)
 
     def loss(
         self, hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, smoothing: float
@@ -198,6 +207,28 @@ class FusedKernels(ReferenceKernels):
         return summed_loss(forward, backward, output, flatten_rows(hidden), by_token)
 
 
+def activation_kernel(activation: Activation, noise: Noise, is_biased: bool) -> Relu | Smooth:
+    return Relu(noise) if activation == RELU else Smooth(noise, activation, is_biased)
+
+
+def _with_adapter_merged(x: Tensor, kernel: Tensor, adapter: Adapter) -> Tensor:
+    """`x @ (kernel + down @ up)`, which saves the passes that would add the adapter's part to the result and to x's
+    gradient. The sum is rounded as any trained matrix is in mixed precision, and is not kept for the way back."""
+
+    def forward(x: Tensor, kernel: Tensor, down: Tensor, up: Tensor) -> Any:
+        kernel, down, up, x = bridge.optimization_barrier(*(ops.cast(w, x.dtype) for w in (kernel, down, up)), x)
+        return (ops.matmul(x, ops.matmul(down, up) + kernel),), (x, kernel, down, up)
+
+    def backward(saved: Any, upstream: Tensor) -> Any:
+        x, kernel, down, up, upstream = bridge.optimization_barrier(*saved, upstream)
+        d_x = bridge.dot(upstream, ops.matmul(down, up) + kernel, 1, x.dtype.name)
+        d_down = bridge.dot(x, bridge.dot(upstream, up, 1, x.dtype.name), 0, "float32")
+        return d_x, None, d_down, bridge.dot(ops.matmul(x, down), upstream, 0, "float32")
+
+    (product,) = bridge.with_gradient(forward, backward)(flatten_rows(x), kernel, adapter.down, adapter.up)
+    return ops.reshape(product, (*x.shape[:-1], kernel.shape[1]))
+
+
 def _whole_rows(launch: Launcher, settings: attention.Settings, count: int, handover: Handover) -> Any:
     def forward(amax: Tensor | None, _biases: Tensor, _position_bias: None, *tensors: Tensor) -> Any:
         projections, labels = tensors[:count], tensors[count:]
@@ -215,41 +246,53 @@ def _whole_rows(launch: Launcher, settings: attention.Settings, count: int, hand
 
 
 def _in_blocks(launch: Launcher, settings: attention.Settings, count: int, handover: Handover) -> Any:
-    def forward(amax: Tensor | None, _biases: Tensor, position_bias: Tensor | None, *tensors: Tensor) -> Any:
+    def forward(amax: Tensor | None, _biases: Tensor, bias: Tensor | None, *tensors: Tensor) -> Any:
         projections, labels = tensors[:count], tensors[count:]
-        key_spans = visible_spans(labels[0], labels[1], settings.window)
-        context, log_totals = launch(long_attention.forward(settings, projections, labels, position_bias, key_spans))
-        return (context,), (amax, projections, labels, position_bias, key_spans, context, log_totals)
+        tiling = long_attention.tilings_for(settings, labels[0].shape[1], bias is not None).forward
+        spans = visible_spans(labels[0], labels[1], settings, tiling["BLOCK"])
+        context, log_totals = launch(long_attention.forward(settings, tiling, projections, labels, bias, spans))
+        return (context,), (amax, projections, labels, bias, context, log_totals)
 
     def backward(saved: Any, upstream: Tensor) -> Any:
-        amax, projections, labels, position_bias, key_spans, context, log_totals = saved
+        amax, projections, labels, bias, context, log_totals = saved
+        tiling = long_attention.tilings_for(settings, labels[0].shape[1], bias is not None).backward
         products = ops.reshape(to_float32(upstream) * to_float32(context), (*context.shape[:2], settings.heads, -1))
-        overlaps = ops.transpose(ops.sum(products, axis=-1), (0, 2, 1))
-        others = (key_spans, visible_spans(labels[1], labels[0], settings.window), log_totals, overlaps, upstream)
-        fp8 = handover.of_gradients(amax)
+        overlaps = ops.transpose(ops.sum(products, axis=-1), (0, 2, 1)) * (1 / settings.noise.scale)
+        spans = (visible_spans(labels[n], labels[1 - n], settings, tiling["BLOCK"], bool(n)) for n in range(2))
+        others, fp8 = (*spans, log_totals, overlaps, upstream), handover.of_gradients(amax)
         *gradients, sums, d_bias = launch(
-            long_attention.backward(settings, projections, labels, position_bias, others, fp8)
+            long_attention.backward(settings, tiling, projections, labels, bias, others, fp8)
         )
         gradients = [ops.cast(gradient, upstream.dtype) for gradient in gradients[:count]]
-        d_bias = None if position_bias is None else ops.sum(d_bias, axis=0)
-        return None, ops.sum(sums, axis=0), d_bias, *gradients, None, None, None
+        d_bias = None if bias is None else ops.sum(d_bias, axis=0)
+        return None, ops.sum(sums, axis=0) if settings.sums_biases else None, d_bias, *gradients, None, None, None
 
     return bridge.with_gradient(forward, backward)
 
 
-def visible_spans(own_segments: Tensor, other_segments: Tensor, window: int | None = None) -> Tensor:
-    """[rows, blocks, 2]: for each block of one side, the start and end of the other side's positions in its segments.
+def visible_spans(
+    own: Tensor, other: Tensor, settings: attention.Settings, block: int, as_keys: bool = False
+) -> Tensor:
+    """[rows, blocks, 4], from both sides' segments. For each block of one side, the start and end of the other side's
+    positions that any of it sees, and then of those that all of it sees.
 
     Every layer asks for the same spans, and XLA works them out once.
     """
-    (rows, width), block = own_segments.shape, long_attention.BLOCK
+    rows, width = own.shape
     # Padding is segment 0 but lies last, so a block that ends in it would otherwise span the whole row.
-    own, other = (ops.where(segments > 0, segments, width + 1) for segments in (own_segments, other_segments))
+    own, other = (ops.where(segments > 0, segments, width + 1) for segments in (own, other))
     own = ops.concatenate([own, ops.broadcast_to(own[:, -1:], (rows, -width % block))], axis=1)
-    own, other, positions = ops.reshape(own, (rows, -1, block)), other[:, None, :], ops.arange(width, dtype="int32")
-    is_seen = ops.logical_and(other >= ops.min(own, -1, keepdims=True), other <= ops.max(own, -1, keepdims=True))
-    if window:
-        offsets = positions - ops.arange(0, width, block, dtype="int32")[:, None]
-        is_seen = ops.logical_and(is_seen, ops.logical_and(offsets > -window, offsets < block + window - 1))
-    starts, ends = ops.min(ops.where(is_seen, positions, width), -1), ops.max(ops.where(is_seen, positions + 1, 0), -1)
-    return ops.stack([starts, ends], axis=-1)
+    own, other = ops.reshape(own, (rows, -1, block)), other[:, None, :]
+    lowest, highest = ops.min(own, -1, keepdims=True), ops.max(own, -1, keepdims=True)
+    positions, starts = ops.arange(width, dtype="int32"), ops.arange(0, width, block, dtype="int32")[:, None]
+    # Of a query's position less a key's: the least in each block, and the range that is visible.
+    least = positions - starts - (block - 1) if as_keys else starts - positions
+    near, far = 0 if settings.causal else -2 * width - block, settings.window or 2 * width + block
+    by_any = (other >= lowest) & (other <= highest) & (least + block > near) & (least < far)
+    by_all = (other <= lowest) & (other >= highest) & (least >= near) & (least + block <= far)
+    by_all &= starts + block <= width
+    bounds = [
+        (ops.min(ops.where(is_seen, positions, width), -1), ops.max(ops.where(is_seen, positions + 1, 0), -1))
+        for is_seen in (by_any, by_all)
+    ]
+    return ops.stack([*bounds[0], *bounds[1]], axis=-1)

@@ -15,6 +15,7 @@ Tensor = Any
 
 # The dropout hash's odd constants with well-mixed bits: 2^32 over the golden ratio, and Chris Wellons's lowbias32 pair.
 SPREAD, MIX_1, MIX_2 = 0x9E3779B9, 0x7FEB352D, 0x846CA68B
+WIDEST_HASHED_ROW = 128  # in wider ones, a hash for each query and key would cost more than all else in attention
 _SMALL_VOCABULARY, _CHUNK_BYTES = 2**16, 2**30
 
 
@@ -42,7 +43,7 @@ class Dropout:
 
 @dataclass(frozen=True)
 class AttentionMask:
-    """A query sees the keys of its own segment, and if causal, none that come after it."""
+    """A query sees the keys of its own segment, and if causal, none that come after it. A segment is in one piece."""
 
     query_segments: Tensor
     key_segments: Tensor
@@ -173,6 +174,11 @@ class Kernels(ABC):
     @abstractmethod
     def rotate(self, projected: Tensor, positions: Tensor, rotary: Rotary, options: AttentionOptions) -> QKV:
         """From the queries, the keys and the values side by side. The values stay as they are."""
+
+    def project_rotated(
+        self, x: Tensor, layer: DenseWeights, positions: Tensor, rotary: Rotary, options: AttentionOptions
+    ) -> QKV:
+        return self.rotate(self.projection(x, layer), positions, rotary, options)
 
     @abstractmethod
     def attention(self, qkv: QKV, options: AttentionOptions, mask: AttentionMask, dropout: Dropout | None) -> Tensor:

@@ -26,6 +26,7 @@ from tfmp.kernels.tensors import (
     MASKED,
     add_bias,
     drop,
+    pair_mask,
     project,
     scaled_where,
     shape_of,
@@ -193,7 +194,7 @@ def attend(
         # Kept in 16 bits and out of XLA's sight, which then makes the softmax one kernel.
         softmax = ops.softmax(ops.where(mask, sum(biases, overlaps(query, key)), MASKED))
         (probabilities,) = bridge.optimization_barrier(ops.cast(softmax, dtype))
-        weights = drop(probabilities, dropout)
+        weights = scaled_where(pair_mask(dropout, by_row), probabilities, dropout.scale) if dropout else probabilities
         context = ops.einsum("nqk,knd->qnd", ops.reshape(weights, merged), value)
 
         def gradient(upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from tfmp.kernels.interface import MIX_1, MIX_2, SPREAD, Dropout, Tensor
+from tfmp.kernels.interface import MIX_1, MIX_2, SPREAD, WIDEST_HASHED_ROW, Dropout, Tensor
 
 # Finite, so that a row with everything masked still has a softmax. For float32 only.
 MASKED = -1e30
@@ -71,6 +71,29 @@ def keep_mask(dropout: Dropout, shape: tuple[int, ...]) -> Tensor:
         stride = math.prod(shape[later] for later in axes if later > axis) * SPREAD % 2**32
         bits = bits + along(axis, ops.arange(shape[axis], dtype="int32")) * unsigned(stride)
     return mixed(bits) >= unsigned(dropout.threshold)
+
+
+def pair_terms(dropout: Dropout, heads: int, width: int) -> Tensor:
+    """uint32 [rows, heads, 2, width]: a term for each query, and one for each key, from which `pair_mask` follows."""
+    start = ops.cast(dropout.row_keys, "uint32")[:, None, None, None] + unsigned(dropout.site_key)
+    head, side, position = (
+        ops.reshape(ops.cast(ops.arange(size, dtype="int32"), "uint32"), (-1, *[1] * later))
+        for size, later in ((heads, 2), (2, 1), (width, 0))
+    )
+    if width > WIDEST_HASHED_ROW:
+        element = (head * unsigned(2) + side) * unsigned(width) + position
+        return ops.bitwise_or(mixed(start + element * unsigned(SPREAD)), unsigned(1))
+    of_query = start + (head * unsigned(width) + position) * unsigned(width * SPREAD % 2**32)
+    return ops.where(side > unsigned(0), position * unsigned(SPREAD), of_query)
+
+
+def pair_mask(dropout: Dropout, shape: tuple[int, ...]) -> Tensor:
+    """Attention's, [rows, heads, queries, keys]. A product of two odd hashes has well mixed high bits."""
+    _, heads, queries, keys = shape
+    if max(queries, keys) <= WIDEST_HASHED_ROW:
+        return keep_mask(dropout, shape)
+    terms = pair_terms(dropout, heads, max(queries, keys))
+    return terms[:, :, 0, :queries, None] * terms[:, :, 1, None, :keys] >= unsigned(dropout.threshold)
 
 
 def mixed(bits: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ class SelfAttention(_Attention):
     def project(self, x: Tensor, rows: Rows) -> QKV:
         kernels = rows.run.kernels
         if rotary := self.rotary():
-            return kernels.rotate(kernels.projection(x, self.qkv.values()), rows.positions, rotary, self.options)
+            return kernels.project_rotated(x, self.qkv.values(), rows.positions, rotary, self.options)
         return kernels.project_qkv([(x, self.qkv.values())], self.options)
 
     def start(self, state: DecodeState, sizes: DecodeSizes) -> None:

@@ -4,6 +4,7 @@ fp8 tensor cores need both operands contiguous along the summed dimension, so ea
 is for one matmul and transposed for another.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,7 @@ import triton.language as tl
 
 from tfmp.kernels.fp8 import GRADIENT, INPUT, WEIGHT
 from tfmp.kernels.interface import Tensor
-from tfmp.kernels.triton.activation import bits_for, grid_of, note_active, rectify, tile_of, where_active
-from tfmp.kernels.triton.launch import Launch, Noise, Shaped, integers, like
+from tfmp.kernels.triton.launch import Launch, Shaped, grid_of, integers, like, tile_of
 
 HEADROOM = 2.0  # a tensor may outgrow its recorded amax this much in one step before values saturate
 LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
@@ -92,34 +92,63 @@ _PAST_SATURATION = tl.constexpr(4.0)  # a saturated tensor's true size is lost, 
 _PARTNERS = {INPUT: WEIGHT, WEIGHT: GRADIENT, GRADIENT: INPUT}  # a layer's three matmuls
 
 
+class Quantized(NamedTuple):
+    """The outputs of a kernel that ends in `store_tile`. Where `plain` is in 16 bits, the next three are unused."""
+
+    plain: Tensor
+    transposed: Tensor
+    unscale: Tensor  # for this tensor's product with its partner: worked out here, it needs no kernel of its own
+    partial_largest: Tensor
+    rest: Tensor = None  # partial sums of the rows, or what an activation keeps for the way back
+
+
+@triton.jit
+def store_tile(
+    x: tl.tensor, tokens: tl.tensor, columns: tl.tensor, inside: tl.tensor, part: tl.tensor, scale: tl.tensor,
+    amax: tl.tensor, entries: tl.tensor, plain: tl.tensor, transposed: tl.tensor, unscale: tl.tensor,
+    partial_largest: tl.tensor, TOKENS: tl.constexpr, SIZE: tl.constexpr, PARTNER_LIMIT: tl.constexpr = _E4M3_LIMIT,
+) -> None:  # fmt: skip
+    """In 16 bits, or in both layouts of fp8. Get `scale_for` first, so that its loads overlap with x's."""
+    narrow = (x * scale).to(plain.dtype.element_ty)  # fp8 saturates
+    tl.store(plain + tokens.to(tl.int64) * SIZE + columns, narrow, inside)
+    if plain.dtype.element_ty.is_fp8():
+        tl.store(transposed + columns.to(tl.int64) * TOKENS + tokens, narrow, inside)
+        largest = tl.max(tl.max(tl.where(inside, tl.abs(x), 0.0), 1))
+        tl.store(partial_largest + part * tl.num_programs(0) + tl.program_id(0), largest)
+        if tl.program_id(0) == 0:
+            tl.store(unscale, scale_of(tl.load(amax + tl.load(entries + 1)), PARTNER_LIMIT)[1] / scale)
+
+
+def tile_inputs(fp8: Fp8Outputs | None) -> tuple[Tensor, Tensor]:
+    """`amax` and `entries` for `store_tile`."""
+    if fp8 is None:
+        return scale_inputs(None)
+    return fp8.amax, integers(*(fp8.layer_entries[0] + role for role in (fp8.role, _PARTNERS[fp8.role])))
+
+
+def tile_outputs(wide: Shaped, tiles: int, fp8: Fp8Outputs | None) -> tuple[Shaped, ...]:
+    """The first four of `Quantized`. In fp8 the rows are flattened."""
+    if fp8 is None:
+        return wide, *[Shaped((1,), "float32")] * 3
+    shape, dtype = (math.prod(wide.shape[:-1]), wide.shape[-1]), dtype_of(fp8.role)
+    return Shaped(shape, dtype), Shaped(shape[::-1], dtype), Shaped((), "float32"), Shaped((tiles,), "float32")
+
+
 @triton.jit
 def quantize_both_ways(
-    source: tl.tensor, amax: tl.tensor, entries: tl.tensor, bias: tl.tensor, row_keys: tl.tensor, site: tl.tensor,
-    was_active: tl.tensor, plain: tl.tensor, transposed: tl.tensor, unscale: tl.tensor,
-    partial_largest: tl.tensor, partial_sums: tl.tensor, is_active: tl.tensor,
-    TOKENS: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, COLUMNS: tl.constexpr,
-    LIMIT: tl.constexpr, PARTNER_LIMIT: tl.constexpr, RECTIFY: tl.constexpr, GATE: tl.constexpr, SUM: tl.constexpr,
-    THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
+    source: tl.tensor, amax: tl.tensor, entries: tl.tensor, plain: tl.tensor, transposed: tl.tensor,
+    unscale: tl.tensor, partial_largest: tl.tensor, partial_sums: tl.tensor,
+    TOKENS: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, COLUMNS: tl.constexpr, PARTNER_LIMIT: tl.constexpr,
+    SUM: tl.constexpr,
 ) -> None:  # fmt: skip
     band, tokens, columns, at, inside = tile_of(TOKENS, SIZE, TILE, COLUMNS)
-    x = tl.load(source + at, inside, 0.0).to(tl.float32)
-    expected = tl.load(amax + tl.load(entries))  # early, so that these two loads overlap with x's
-    if RECTIFY:
-        x = rectify(x, bias, row_keys, site, tokens, columns, TOKENS, WIDTH, SIZE, THRESHOLD, KEEP_SCALE)
-        x = tl.where(inside, x, 0.0)
-        note_active(is_active, x, tokens, TOKENS, SIZE)
-    if GATE:
-        x = where_active(was_active, x * KEEP_SCALE, tokens, TOKENS, SIZE)
+    x, scale = tl.load(source + at, inside, 0.0).to(tl.float32), scale_for(plain, amax, entries)
     if SUM:
         tl.store(partial_sums + band * SIZE + columns, tl.sum(x, 0)[None, :], columns < SIZE)
-    tl.store(partial_largest + tl.program_id(0), tl.max(tl.max(tl.abs(x), 1)))
-
-    scale, inverse = scale_of(expected, LIMIT)
-    if tl.program_id(0) == 0:
-        tl.store(unscale, inverse * scale_of(tl.load(amax + tl.load(entries + 1)), PARTNER_LIMIT)[1])
-    narrow = (x * scale).to(plain.dtype.element_ty)  # which saturates
-    tl.store(plain + at, narrow, inside)
-    tl.store(transposed + columns.to(tl.int64) * TOKENS + tokens, narrow, inside)
+    store_tile(
+        x, tokens, columns, inside, 0, scale, amax, entries, plain, transposed, unscale, partial_largest,
+        TOKENS, SIZE, PARTNER_LIMIT,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -147,56 +176,24 @@ def transpose_fp8(
         tl.store(unscale, inverse * scale_of(tl.load(amax + tl.load(entries + 1)), PARTNER_LIMIT)[1])
 
 
-class Quantized(NamedTuple):
-    plain: Tensor
-    transposed: Tensor
-    unscale: Tensor  # for this tensor's product with its partner: worked out here, it needs no kernel of its own
-    partial_largest: Tensor
-    partial_sums: Tensor
-    is_active: Tensor = None  # a bit for each element
+def quantize(x: Tensor, fp8: Fp8Outputs, sums: bool = False) -> Launch:
+    """Gives the fields of `Quantized`, with sums of x's rows only if asked."""
+    return _launch(quantize_both_ways, x, fp8, sums, TILING)
 
 
-class Relu(NamedTuple):
-    """The feed-forward activation, applied on the way: its value given `bias`, its gradient given `was_active`."""
-
-    noise: Noise
-    row_keys: Tensor
-    bias: Tensor | None = None
-    was_active: Tensor | None = None
-
-
-def quantize(x: Tensor, role: int, amax: Tensor, entry: int, sums: bool = False, relu: Relu | None = None) -> Launch:
-    """Gives the fields of `Quantized`, with sums of x's rows only if asked.
-
-    `amax[entry + role]` is the largest magnitude expected in x.
-    """
-    tokens, size = x.shape
-    rest = _launch_without_cast(x, role, amax, entry, sums, TILING)
-    noise, row_keys, bias, was_active = relu or Relu(Noise(), amax)
-    # An input that the kernel will not read still needs some buffer.
-    others = [amax if other is None else other for other in (bias, row_keys, integers(noise.site), was_active)]
-    bits = bits_for(1, 1) if bias is None else bits_for(tokens, size)
-    outputs = (Shaped((tokens, size), dtype_of(role)), *rest.outputs, bits)
-    constants = rest.constants | noise.constants() | {"RECTIFY": bias is not None, "GATE": was_active is not None}
-    constants["WIDTH"] = tokens // row_keys.shape[0] if relu else 1
-    return Launch(quantize_both_ways, rest.programs, (*rest.inputs, *others), outputs, constants)
-
-
-def transpose(x: Tensor, role: int, amax: Tensor, entry: int, sums: bool = False) -> Launch:
+def transpose(x: Tensor, fp8: Fp8Outputs, sums: bool = False) -> Launch:
     """As `quantize`, for an x that is scaled and in fp8 already. Gives the fields that follow `plain`."""
-    return _launch_without_cast(x, role, amax, entry, sums, TRANSPOSE_TILING)
+    launch = _launch(transpose_fp8, x, fp8, sums, TRANSPOSE_TILING | {"LIMIT": _limit(fp8.role)})
+    return launch._replace(outputs=launch.outputs[1:])
 
 
-def _launch_without_cast(x: Tensor, role: int, amax: Tensor, entry: int, sums: bool, tiling: dict[str, int]) -> Launch:
-    (tokens, size), partner = x.shape, _PARTNERS[role]
+def _limit(role: int) -> float:
+    return LARGEST[dtype_of(role)] / HEADROOM
+
+
+def _launch(kernel: Any, x: Tensor, fp8: Fp8Outputs, sums: bool, tiling: dict[str, Any]) -> Launch:
+    tokens, size = x.shape
     bands, across = grid_of(tokens, size, tiling)
-    outputs = (
-        Shaped((size, tokens), dtype_of(role)),
-        Shaped((), "float32"),
-        Shaped((bands * across,), "float32"),
-        Shaped((bands, size) if sums else (1,), "float32"),
-    )
-    limit, partner_limit = (LARGEST[dtype_of(each)] / HEADROOM for each in (role, partner))
-    constants = {"TOKENS": tokens, "SIZE": size, "LIMIT": limit, "PARTNER_LIMIT": partner_limit, "SUM": sums, **tiling}
-    inputs = (x, amax, integers(entry + role, entry + partner))
-    return Launch(transpose_fp8, bands * across, inputs, outputs, constants)
+    outputs = (*tile_outputs(like(x), bands * across, fp8), Shaped((bands, size) if sums else (1,), "float32"))
+    constants = {"TOKENS": tokens, "SIZE": size, "PARTNER_LIMIT": _limit(_PARTNERS[fp8.role]), "SUM": sums, **tiling}
+    return Launch(kernel, bands * across, (x, *tile_inputs(fp8)), outputs, constants)

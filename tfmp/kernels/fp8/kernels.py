@@ -8,17 +8,19 @@ from keras import ops
 
 from tfmp.kernels.bridges import bridge
 from tfmp.kernels.fp8 import GRADIENT, INPUT, OUTPUT_LAYER, WEIGHT, AmaxHistory, Neighbours
-from tfmp.kernels.fp8.casts import Fp8Outputs, Handover, Quantized, Relu, dtype_of, quantize, transpose
+from tfmp.kernels.fp8.casts import Fp8Outputs, Handover, Quantized, dtype_of, quantize, transpose
 from tfmp.kernels.fp8.history import measurements_of, padded_for_measurements
-from tfmp.kernels.fused import FusedKernels
+from tfmp.kernels.fused import FusedKernels, activation_kernel
 from tfmp.kernels.interface import (
-    RELU,
+    QKV,
     Activation,
+    AttentionOptions,
     DenseWeights,
     Dropout,
     NormWeights,
     OutputWeights,
     Projections,
+    Rotary,
     Tensor,
 )
 from tfmp.kernels.output_layer import summed_loss
@@ -49,6 +51,14 @@ class Fp8Kernels(FusedKernels):
         projections = [self._dense(x, layer, is_gradient_fp8=True, trains_bias=False) for x, layer in inputs]
         return projections, Handover(self._values, self._entries(*(layer.name for _, layer in inputs)))
 
+    def project_rotated(
+        self, x: Tensor, layer: DenseWeights, positions: Tensor, rotary: Rotary, options: AttentionOptions
+    ) -> QKV:
+        if "rotary" not in self._operations or layer.adapter:
+            return super().project_rotated(x, layer, positions, rotary, options)
+        projected = self._dense(x, layer, is_gradient_fp8=True, trains_bias=layer.bias is not None)
+        return self._rotate(projected, positions, rotary, options, Handover(self._values, self._entries(layer.name)))
+
     def _handover_at(self, norm: NormWeights) -> Handover:
         before, after = self.amax_history.neighbours.get(norm.name, Neighbours(None, None))
         return Handover(self._values, self._entries(before), self._entries(after))
@@ -68,7 +78,7 @@ class Fp8Kernels(FusedKernels):
             saved, amax = kept
             gradient = self._both_layouts(upstream, GRADIENT, amax, entry, is_gradient_fp8, trains_bias)
             d_x, d_kernel, measured = _pull_back(saved, gradient, amax, entry, dtype)
-            d_bias = ops.sum(gradient.partial_sums, axis=0) if trains_bias else None
+            d_bias = ops.sum(gradient.rest, axis=0) if trains_bias else None
             return _in_rows(d_x, rows), d_kernel, d_bias, measured
 
         return bridge.with_gradient(forward, backward)(x, layer.kernel, layer.bias, self._values)[0]
@@ -76,28 +86,32 @@ class Fp8Kernels(FusedKernels):
     def feed_forward(
         self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, dropout: Dropout | None
     ) -> Tensor:
-        """With a plain ReLU, two dense layers whose wide activation, and its gradient, are written in fp8 only."""
-        if "activation" not in self._operations or activation != RELU or inner.adapter or outer.adapter:
+        """Two dense layers whose wide activation, and its gradient, are written in fp8 only."""
+        if "activation" not in self._operations or inner.adapter or outer.adapter:
             return super().feed_forward(x, inner, outer, activation, dropout)
         (noise, row_keys), dtype, rows = noise_of(dropout, x.shape[0]), x.dtype.name, tuple(x.shape[:-1])
         first, second = self._entries(inner.name, outer.name)
+        kernel = activation_kernel(activation, noise, inner.bias is not None)
 
         def forward(x: Tensor, widening: Tensor, bias: Tensor, narrowing: Tensor, amax: Tensor, keys: Tensor) -> Any:
             narrow = self._both_layouts(x, INPUT, amax, first, inner.name in self._after_norms)
             wide, inner_saved = self._multiply(narrow, _as_held(widening, inner.is_frozen, dtype), amax, first, dtype)
-            active = self._quantize(wide, INPUT, amax, second, relu=Relu(noise, keys, bias=bias))
+            wide = _in_rows(wide, rows)
+            active = Quantized(*self._launch(kernel.forward(wide, bias, keys, Fp8Outputs(amax, INPUT, (second,)))))
             output, outer_saved = self._multiply(
                 active, _as_held(narrowing, outer.is_frozen, dtype), amax, second, dtype
             )
-            return (_in_rows(output, rows),), (inner_saved, outer_saved, active.is_active, amax, keys)
+            kept = wide if kernel.keeps_input else active.rest
+            return (_in_rows(output, rows),), (inner_saved, outer_saved, kept, bias, amax, keys)
 
-        def backward(kept: Any, upstream: Tensor) -> Any:
-            inner_saved, outer_saved, bits, amax, keys = kept
+        def backward(saved: Any, upstream: Tensor) -> Any:
+            inner_saved, outer_saved, kept, bias, amax, keys = saved
             gradient = self._both_layouts(upstream, GRADIENT, amax, second, outer.name in self._before_norms)
             d_active, d_outer, outer_measured = _pull_back(outer_saved, gradient, amax, second, dtype)
-            d_wide = self._quantize(d_active, GRADIENT, amax, first, True, Relu(noise, keys, was_active=bits))
+            fp8 = Fp8Outputs(amax, GRADIENT, (first,))
+            d_wide = Quantized(*self._launch(kernel.backward(kept, bias, keys, _in_rows(d_active, rows), fp8)))
             d_x, d_inner, inner_measured = _pull_back(inner_saved, d_wide, amax, first, dtype)
-            d_bias = ops.sum(d_wide.partial_sums, axis=0)
+            d_bias = None if inner.bias is None else ops.sum(d_wide.rest, axis=0)
             return _in_rows(d_x, rows), d_inner, d_bias, d_outer, inner_measured + outer_measured, None
 
         bias = bias_or_zeros(inner.bias, inner.kernel.shape[1])
@@ -127,7 +141,7 @@ class Fp8Kernels(FusedKernels):
             # Exact, or the label's one large term would swallow the other tokens' many small ones.
             d_hidden = _matmul(gradient.plain, weight.transposed, weight.unscale * upstream, dtype, exact=True)
             d_table = _matmul(gradient.transposed, x.transposed, gradient.unscale * upstream, "float32", exact=True)
-            d_bias = ops.sum(gradient.partial_sums, axis=0) * upstream if is_biased else None
+            d_bias = ops.sum(gradient.rest, axis=0) * upstream if is_biased else None
             return d_table, d_bias, _measured((x, weight, gradient), amax, entry), d_hidden, None, None
 
         targets = ops.reshape(labels, (-1,)), ops.reshape(token_weights, (-1,))
@@ -139,12 +153,10 @@ class Fp8Kernels(FusedKernels):
         if not is_handed_over:
             return self._quantize(flatten_rows(x), role, amax, entry, sums)
         plain = flatten_rows(ops.cast(x, dtype_of(role)))  # the cast comes first, right after the one that it undoes
-        return Quantized(plain, *self._launch(transpose(plain, role, amax, entry, sums)))
+        return Quantized(plain, *self._launch(transpose(plain, Fp8Outputs(amax, role, (entry,)), sums)))
 
-    def _quantize(
-        self, x: Tensor, role: int, amax: Tensor, entry: int, sums: bool = False, relu: Relu | None = None
-    ) -> Quantized:
-        return Quantized(*self._launch(quantize(x, role, amax, entry, sums, relu)))
+    def _quantize(self, x: Tensor, role: int, amax: Tensor, entry: int, sums: bool = False) -> Quantized:
+        return Quantized(*self._launch(quantize(x, Fp8Outputs(amax, role, (entry,)), sums)))
 
     def _multiply(self, x: Quantized, kernel: Tensor, amax: Tensor, entry: int, dtype: str) -> tuple[Tensor, Any]:
         weight = self._quantize(kernel, WEIGHT, amax, entry)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tfmp.kernels.fp8.casts import Fp8Outputs, scale_for, scale_inputs, shaped_for
 from tfmp.kernels.interface import Tensor
-from tfmp.kernels.triton.launch import Launch, Noise, Shaped, integers, is_kept, like
+from tfmp.kernels.triton.launch import Launch, Noise, Shaped, dropped, integers, like
 
 # 528 programs are one full wave on an H100: 4 on each of its 132 multiprocessors.
 TILING = {"forward_elements": 1024, "backward_elements": 1024, "backward_programs": 528, "num_warps": 4, "stages": 3}
@@ -37,10 +37,7 @@ def add_norm_forward(
     inside, at = (tokens < TOKENS) & (columns < HIDDEN), tokens.to(tl.int64) * HIDDEN + columns
     scale = scale_for(normed, amax, entry)
     x = tl.load(branch + at, inside, 0.0).to(tl.float32) + tl.load(bias + columns, columns < HIDDEN, 0.0)
-    if THRESHOLD:
-        row_key = tl.load(row_keys + tokens // WIDTH, tokens < TOKENS, 0)
-        kept = is_kept(row_key, tl.load(site), tokens % WIDTH * HIDDEN, columns, THRESHOLD)
-        x = tl.where(kept, x * KEEP_SCALE, 0.0)
+    x = dropped(x, row_keys, tl.load(site), tokens, columns, TOKENS, WIDTH, HIDDEN, THRESHOLD, KEEP_SCALE)
     x = (x + tl.load(residual + at, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
     tl.store(total + at, x, inside)
     unit, _ = _normalise(x.to(tl.float32), inside, HIDDEN, EPSILON, CENTRE)
@@ -54,7 +51,7 @@ def add_norm_backward(
     amax: tl.tensor, entry: tl.tensor, d_residual: tl.tensor, d_branch: tl.tensor, partial_sums: tl.tensor,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, HIDDEN: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
     TILES: tl.constexpr, STAGES: tl.constexpr, EPSILON: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
-    CENTRE: tl.constexpr,
+    CENTRE: tl.constexpr, APART: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program sums the weights' gradients over its own tokens, so the result is deterministic."""
     columns = tl.arange(0, COLUMNS)[None, :]
@@ -76,10 +73,9 @@ def add_norm_backward(
             drift = unit * tl.sum(d_unit * unit, 1)[:, None] / HIDDEN
         d_x += (d_unit - drift) * inverse_deviation
         tl.store(d_residual + at, d_x.to(total.dtype.element_ty), inside)
-        if THRESHOLD:
-            row_key = tl.load(row_keys + tokens // WIDTH, tokens < TOKENS, 0)
-            d_x = tl.where(is_kept(row_key, site, tokens % WIDTH * HIDDEN, columns, THRESHOLD), d_x * KEEP_SCALE, 0.0)
-        tl.store(d_branch + at, (d_x * scale).to(d_branch.dtype.element_ty), inside)
+        d_x = dropped(d_x, row_keys, site, tokens, columns, TOKENS, WIDTH, HIDDEN, THRESHOLD, KEEP_SCALE)
+        if APART:
+            tl.store(d_branch + at, (d_x * scale).to(d_branch.dtype.element_ty), inside)
         d_bias += d_x
         d_gamma += d_y * unit
         d_beta += d_y
@@ -112,7 +108,12 @@ def backward(
     settings: Settings,
     fp8: Fp8Outputs | None,
 ) -> Launch:
-    """Gives the residual's gradient, the branch's, which may be in fp8, and partial sums of the three vectors'."""
+    """Gives the residual's gradient, the branch's, which may be in fp8, and partial sums of the three vectors'.
+
+    Unless the constant APART is set, the first two are the same, and only the first is written.
+    """
+    is_apart = bool(settings.noise.threshold or fp8)
+    d_branch = shaped_for(total, fp8) if is_apart else Shaped((1,), total.dtype.name)
     constants = _constants(settings, total, TILING["backward_elements"])
     tiles = triton.cdiv(constants["TOKENS"], constants["TILE"] * TILING["backward_programs"])
     programs = triton.cdiv(constants["TOKENS"], constants["TILE"] * tiles)
@@ -120,8 +121,8 @@ def backward(
         add_norm_backward,
         programs,
         (total, *upstream, gamma, row_keys, integers(settings.noise.site), *scale_inputs(fp8)),
-        (like(total), shaped_for(total, fp8), Shaped((programs, 3, constants["HIDDEN"]), "float32")),
-        constants | {"TILES": tiles, "STAGES": TILING["stages"]},
+        (like(total), d_branch, Shaped((programs, 3, constants["HIDDEN"]), "float32")),
+        constants | {"TILES": tiles, "STAGES": TILING["stages"], "APART": is_apart},
     )
 
 

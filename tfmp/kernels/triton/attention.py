@@ -17,12 +17,12 @@ import triton.language as tl
 
 from tfmp.kernels.fp8.casts import Fp8Outputs, scale_for, scale_inputs, shaped_for
 from tfmp.kernels.interface import Tensor
-from tfmp.kernels.triton.launch import Launch, Noise, Shaped, integers, is_kept
+from tfmp.kernels.triton.launch import LOG2_E, Launch, Noise, Shaped, integers, is_kept
 
 WIDEST_ROW, WIDEST_HEAD = 128, 64  # more keys than this do not fit in a program's registers
 FORWARD_TILING = {"QUERIES": 64, "num_warps": 4, "num_stages": 1}
 BACKWARD_TILING = {"QUERIES": 16, "num_warps": 4, "num_stages": 3}  # small enough for two on a multiprocessor
-LOG2_E = tl.constexpr(1.4426950408889634)
+SHORT_BACKWARD_TILING = {"QUERIES": 32, "num_warps": 4, "num_stages": 1}  # for a row that is one step
 MASKED = tl.constexpr(-(2.0**100))  # a power of two, so that scaling it rounds nothing
 
 
@@ -172,7 +172,8 @@ class Settings(NamedTuple):
     scale: float
     causal: bool
     noise: Noise
-    window: int | None = None  # for `long_attention` alone
+    window: int | None = None  # these two are for `long_attention` alone
+    sums_biases: bool = True
 
     @property
     def all_three(self) -> int:
@@ -197,13 +198,13 @@ def backward(
     fp8: Fp8Outputs | None,
 ) -> Launch:
     """Gives two gradients, which may be in fp8, and partial sums of the biases'. One buffer uses the first."""
-    rows = upstream.shape[0]
+    rows, width, _ = upstream.shape
     return Launch(
         attention_backward,
         rows * settings.kv_heads,
         (*inputs_of(settings, projections, labels), *results, upstream, *scale_inputs(fp8)),
         gradient_outputs(settings, projections, rows, fp8),
-        _constants(settings, projections, BACKWARD_TILING),
+        _constants(settings, projections, BACKWARD_TILING if width > 32 else SHORT_BACKWARD_TILING),
     )
 
 

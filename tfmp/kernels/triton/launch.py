@@ -1,4 +1,4 @@
-"""A kernel launch as plain data, and the dropout hash inside a kernel.
+"""A kernel launch as plain data, and what many kernels share: a program's tile, and the dropout hash.
 
 XLA passes a kernel nothing but buffers, so an integer that is no constant travels in a small array.
 """
@@ -13,6 +13,7 @@ import triton.language as tl
 from tfmp.kernels.interface import MIX_1, MIX_2, SPREAD, Dropout, Tensor
 
 _SPREAD, _MIX_1, _MIX_2 = map(tl.constexpr, (SPREAD, MIX_1, MIX_2))
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Shaped(NamedTuple):
@@ -41,6 +42,20 @@ def integers(*values: int) -> np.ndarray:
     return np.array(values, np.int64).astype(np.int32)
 
 
+@triton.jit
+def tile_of(TOKENS: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
+    """This program's band of tokens, its tokens and columns, their offsets, and which of them exist."""
+    ACROSS: tl.constexpr = (SIZE + COLUMNS - 1) // COLUMNS
+    band = tl.program_id(0) // ACROSS
+    tokens = (band * TILE + tl.arange(0, TILE))[:, None]
+    columns = (tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    return band, tokens, columns, tokens.to(tl.int64) * SIZE + columns, (tokens < TOKENS) & (columns < SIZE)
+
+
+def grid_of(tokens: int, size: int, tiling: dict[str, int]) -> tuple[int, int]:
+    return triton.cdiv(tokens, tiling["TILE"]), triton.cdiv(size, tiling["COLUMNS"])
+
+
 class Noise(NamedTuple):
     """The static part of a dropout. The site is an input, so that all sites share one compiled kernel."""
 
@@ -60,11 +75,26 @@ def noise_of(dropout: Dropout | None, rows: int) -> tuple[Noise, Tensor]:
 
 
 @triton.jit
+def mixed(bits: tl.tensor) -> tl.tensor:
+    bits = (bits ^ (bits >> 16)) * _MIX_1
+    return (bits ^ (bits >> 15)) * _MIX_2
+
+
+@triton.jit
 def is_kept(
     row_key: tl.tensor, site: tl.tensor, major: tl.tensor, minor: tl.tensor, THRESHOLD: tl.constexpr
 ) -> tl.tensor:
     """`keep_mask` for the elements `major + minor` of a row, which are multiplied before they broadcast."""
     bits = (row_key + site).to(tl.uint32) + major.to(tl.uint32) * _SPREAD + minor.to(tl.uint32) * _SPREAD
-    bits = (bits ^ (bits >> 16)) * _MIX_1
-    bits = (bits ^ (bits >> 15)) * _MIX_2
-    return bits >= THRESHOLD
+    return mixed(bits) >= THRESHOLD
+
+
+@triton.jit
+def dropped(
+    x: tl.tensor, row_keys: tl.tensor, site: tl.tensor, tokens: tl.tensor, columns: tl.tensor,
+    TOKENS: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if THRESHOLD:
+        row_key = tl.load(row_keys + tokens // WIDTH, tokens < TOKENS, 0)
+        x = tl.where(is_kept(row_key, site, tokens % WIDTH * SIZE, columns, THRESHOLD), x * KEEP_SCALE, 0.0)
+    return x

@@ -21,6 +21,7 @@ _POINTERS = {
     "float8_e4m3fn": "*fp8e4nv",
     "float8_e5m2": "*fp8e5",
     "int32": "*i32",
+    "uint32": "*u32",
     "uint8": "*u8",
 }
 _OPTIONS = ("num_warps", "num_stages")

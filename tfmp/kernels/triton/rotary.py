@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tfmp.kernels.fp8.casts import Fp8Outputs, scale_for, scale_inputs, shaped_for
 from tfmp.kernels.interface import Tensor
 from tfmp.kernels.triton.launch import Launch, Shaped, like
 
@@ -57,14 +58,15 @@ def rotary_forward(
 
 @triton.jit
 def rotary_backward(
-    source: tl.tensor, gammas: tl.tensor, waves: tl.tensor, upstream: tl.tensor, d_source: tl.tensor,
-    partial_sums: tl.tensor,
+    source: tl.tensor, gammas: tl.tensor, waves: tl.tensor, upstream: tl.tensor, amax: tl.tensor, entry: tl.tensor,
+    d_source: tl.tensor, partial_sums: tl.tensor,
     TOKENS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, TILE: tl.constexpr,
     STAGES: tl.constexpr, NORMED: tl.constexpr, EPSILON: tl.constexpr,
 ) -> None:  # fmt: skip
     tokens, columns = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None], tl.arange(0, HALF)[None, :]
     inside, start = tokens < TOKENS, tokens.to(tl.int64) * ((HEADS + 2 * KV_HEADS) * 2 * HALF) + columns
     cos, sin = _halves(waves + tokens * 2 * HALF + columns, inside, HALF)
+    scale = scale_for(d_source, amax, entry)
     for part in tl.static_range(2):
         if NORMED:
             low_gain, high_gain = _halves(gammas + part * 2 * HALF + columns, columns < HALF, HALF)
@@ -80,13 +82,13 @@ def rotary_backward(
                 d_low, d_high = d_low * low_gain, d_high * high_gain
                 drift = tl.sum(d_low * low + d_high * high, 1)[:, None] / (2 * HALF)
                 d_low, d_high = (d_low - low * drift) * inverse_size, (d_high - high * drift) * inverse_size
-            _store_halves(d_source + start + head * 2 * HALF, d_low, d_high, inside, HALF)
+            _store_halves(d_source + start + head * 2 * HALF, d_low * scale, d_high * scale, inside, HALF)
         if NORMED:
             sums = partial_sums + (tl.program_id(0) * 2 + part) * 2 * HALF + columns
             _store_halves(sums, tl.sum(d_low_gain, 0)[None, :], tl.sum(d_high_gain, 0)[None, :], columns < HALF, HALF)
     for head in tl.range(HEADS + KV_HEADS, HEADS + 2 * KV_HEADS, num_stages=STAGES):
         first, second = _halves(upstream + start + head * 2 * HALF, inside, HALF)
-        _store_halves(d_source + start + head * 2 * HALF, first, second, inside, HALF)
+        _store_halves(d_source + start + head * 2 * HALF, first * scale, second * scale, inside, HALF)
 
 
 class Settings(NamedTuple):
@@ -101,12 +103,14 @@ def forward(x: Tensor, gammas: Tensor | None, waves: Tensor, settings: Settings)
     return Launch(rotary_forward, programs, (x, waves if gammas is None else gammas, waves), (like(x),), constants)
 
 
-def backward(x: Tensor | None, gammas: Tensor | None, waves: Tensor, upstream: Tensor, settings: Settings) -> Launch:
-    """Gives the input's gradient, and partial sums of the two gammas'. Only a norm needs `x`."""
+def backward(
+    x: Tensor | None, gammas: Tensor | None, waves: Tensor, upstream: Tensor, settings: Settings, fp8: Fp8Outputs | None
+) -> Launch:
+    """Gives the input's gradient, which may be in fp8, and partial sums of the two gammas'. Only a norm needs `x`."""
     programs, constants = _grid(waves, settings)
-    inputs = (upstream if x is None else x, waves if gammas is None else gammas, waves, upstream)
+    inputs = (upstream if x is None else x, waves if gammas is None else gammas, waves, upstream, *scale_inputs(fp8))
     sums = Shaped((1,) if gammas is None else (programs, *gammas.shape), "float32")
-    return Launch(rotary_backward, programs, inputs, (like(upstream), sums), constants)
+    return Launch(rotary_backward, programs, inputs, (shaped_for(upstream, fp8), sums), constants)
 
 
 def _grid(waves: Tensor, settings: Settings) -> tuple[int, dict[str, Any]]:
