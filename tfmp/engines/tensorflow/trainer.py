@@ -5,6 +5,7 @@ The host must run ahead of the device, so a step takes nothing that TensorFlow k
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
@@ -36,6 +37,7 @@ from tfmp.engines.tensorflow.xla_options import compiling_with
 
 _FETCH_SECONDS = 0.001  # fetching the metrics of a step that has ended takes less
 _MOST_COPIES = 256  # at once
+warnings.filterwarnings("ignore", "Converting sparse IndexedSlices")  # a large table's gradient, which is meant to be
 
 
 class _Int32(NamedTuple):
