@@ -26,10 +26,12 @@ from tfmp.kernels import interface
 from tfmp.kernels.fp8 import INPUT, NORM_POWER, AmaxHistory
 from tfmp.kernels.fp8.casts import Fp8Outputs, transpose
 from tfmp.kernels.fp8.history import initial_history
-from tfmp.kernels.fused import FusedKernels, visible_spans
+from tfmp.kernels.fused import FusedKernels
+from tfmp.kernels.fused_attention import visible_spans
 from tfmp.kernels.interface import (
     QKV,
     Activation,
+    Adapter,
     AttentionMask,
     AttentionOptions,
     DenseWeights,
@@ -47,7 +49,7 @@ from tfmp.training.program import TrainingProgram
 
 pytestmark = pytest.mark.engine
 DROPOUT = Dropout(0.2, np.array([5, -9], np.int32), "site")
-OPERATIONS = ("attention", "norm", "activation", "loss", "rotary")
+OPERATIONS = ("attention", "norm", "activation", "loss", "rotary", "adapter")
 
 
 def fused(*operations):
@@ -267,6 +269,53 @@ def test_feed_forward(engine, activation, size, operation):
     wide = size * (1 + activation.is_gated)
     inputs = normal((2, 37, 8), (8, wide), wide, (size, 8))
     assert_matches_reference(engine, function, *inputs, kernels=fused(operation))
+
+
+def with_epilogues(launched):
+    def launch(description):
+        launched.add(description.kernel.__name__)
+        return triton_interpreter.launch(description)
+
+    return FusedKernels(launch, OPERATIONS, multiprocessors=4)
+
+
+@pytest.mark.parametrize("dropout", [DROPOUT, pytest.param(None, marks=pytest.mark.slow)])
+def test_a_relu_in_the_matmuls_epilogues(engine, dropout):
+    """Two tiles of columns, each with two lanes for three bands of tokens, of which the last is short."""
+
+    def function(kernels, x, inner, bias, outer):
+        layers = DenseWeights("", inner, bias), DenseWeights("", outer, None)
+        return kernels.feed_forward(x, *layers, Activation("relu"), dropout)
+
+    x, inner, bias, outer = normal((2, 136, 128), (128, 512), 512, (512, 128))
+    kernels = with_epilogues(launched := set())
+    assert_matches_reference(engine, function, np.rint(x), np.rint(inner), np.rint(bias) + 0.5, outer, kernels=kernels)
+    assert launched == {"relu_matmul"}
+
+
+@pytest.mark.slow
+def test_the_epilogues_in_fp8_give_the_results_and_the_amax_of_the_separate_passes(engine):
+    inputs = (*normal((2, 136, 128), (128, 512), 512, (512, 128)), np.array([4, 4, 64, 64, 4, 1], np.float32))
+
+    def outcome(kernels):
+        def function(x, inner, bias, outer, amax):
+            layers = DenseWeights("a", inner, bias), DenseWeights("b", outer, None)
+            return kernels.in_fp8(AmaxHistory(amax, ["a", "b"])).feed_forward(x, *layers, Activation("relu"), DROPOUT)
+
+        return values_and_gradients(engine, function, inputs)
+
+    assert max(map(relative_error, outcome(with_epilogues(launched := set())), outcome(fused()))) < 1e-3
+    assert launched == {"relu_matmul", "quantize_both_ways"}
+
+
+@pytest.mark.parametrize("rank", [6, 80])
+def test_a_merged_adapter(engine, rank):
+    (kernel,) = normal((8, 300))
+
+    def function(kernels, x, bias, down, up):
+        return kernels.dense(x, DenseWeights("", ops.convert_to_tensor(kernel), bias, Adapter(down, up)))
+
+    assert_matches_reference(engine, function, *normal((2, 37, 8), 300, (8, rank), (rank, 300)))
 
 
 @pytest.mark.parametrize(("vocab_size", "padded"), [(101, 128), (9000, 9024)])

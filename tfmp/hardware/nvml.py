@@ -28,6 +28,7 @@ class GpuInfo:
     memory_used: int | None = None
     processes: int | None = None
     throttling: list[str] | None = None
+    cores: int | None = None
 
 
 @dataclass(frozen=True)
@@ -136,4 +137,5 @@ def _read_gpu(index: int, handle: Any) -> GpuInfo:
         memory_used=memory.used if memory else None,
         processes=process_count(handle),
         throttling=throttle_reasons(handle),
+        cores=query(pynvml.nvmlDeviceGetNumGpuCores, handle),
     )

@@ -10,6 +10,7 @@ from keras import ops
 from tfmp.kernels.bridges import bridge
 from tfmp.kernels.fp8 import AmaxHistory
 from tfmp.kernels.fp8.casts import NO_HANDOVER, Handover, Quantized
+from tfmp.kernels.fused_attention import in_blocks, whole_rows
 from tfmp.kernels.interface import (
     QKV,
     RELU,
@@ -30,11 +31,13 @@ from tfmp.kernels.output_layer import logits_of, summed_loss
 from tfmp.kernels.reference import ReferenceKernels, angles_of
 from tfmp.kernels.target import Target
 from tfmp.kernels.tensors import add_bias, bias_or_zeros, flatten_rows, pair_terms, sum_over_rows, to_float32
-from tfmp.kernels.triton import add_norm, attention, long_attention, loss
+from tfmp.kernels.triton import adapter as adapting
+from tfmp.kernels.triton import add_norm, attention, loss
 from tfmp.kernels.triton import rotary as turning
 from tfmp.kernels.triton.activation import Relu
 from tfmp.kernels.triton.launch import Launch, Launcher, Noise, noise_of
 from tfmp.kernels.triton.ptx import custom_call
+from tfmp.kernels.triton.relu_matmul import ReluMatmul, fits_epilogue
 from tfmp.kernels.triton.smooth_activation import Smooth
 
 
@@ -47,24 +50,49 @@ def launcher_for(target: Target) -> Launcher:
 
 
 class FusedKernels(ReferenceKernels):
-    """`operations` names those to fuse, of attention, rotary, norm, activation and loss. The rest are unfused."""
+    """`operations` names those to fuse, of attention, rotary, norm, activation, loss and adapter.
+
+    With the count of a Hopper GPU's `multiprocessors`, a ReLU is the epilogue of the matmul before it.
+    """
 
     leans_on_xla_fusion = False
 
-    def __init__(self, launch: Launcher, operations: Collection[str]) -> None:
-        self._launch, self._operations = launch, operations
+    def __init__(self, launch: Launcher, operations: Collection[str], multiprocessors: int | None = None) -> None:
+        self._launch, self._operations, self._multiprocessors = launch, operations, multiprocessors
 
     def in_fp8(self, history: AmaxHistory) -> Kernels:
         from tfmp.kernels.fp8.kernels import Fp8Kernels  # which builds on this class
 
-        return Fp8Kernels(self._launch, self._operations, history).with_row_keys(self.row_keys)
+        return Fp8Kernels(self._launch, self._operations, self._multiprocessors, history).with_row_keys(self.row_keys)
 
     def dense(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
         (inputs, outputs), adapter = layer.kernel.shape, layer.adapter
         # Merging takes two passes over the matrix, and saves one over its input and one over its output.
         if not adapter or adapter.dropout_rate or math.prod(x.shape[:-1]) * (inputs + outputs) < 2 * inputs * outputs:
             return super().dense(x, layer, biased)
-        return add_bias(_with_adapter_merged(x, layer.kernel, adapter), layer.bias if biased else None)
+        product = self._with_adapter_merged(flatten_rows(x), layer.kernel, adapter)
+        return add_bias(ops.reshape(product, (*x.shape[:-1], outputs)), layer.bias if biased else None)
+
+    def _with_adapter_merged(self, x: Tensor, kernel: Tensor, adapter: Adapter) -> Tensor:
+        """The sum is rounded as any trained matrix is in mixed precision. It is made again on the way back, since
+        keeping it would double the base's memory, and the barriers stop XLA from making it any sooner."""
+        dtype = x.dtype.name
+
+        def forward(x: Tensor, *weights: Tensor) -> Any:
+            kernel, down, up, x = bridge.optimization_barrier(*(ops.cast(w, dtype) for w in weights), x)
+            return (ops.matmul(x, ops.matmul(down, up) + kernel),), (x, kernel, down, up)
+
+        def backward(saved: Any, upstream: Tensor) -> Any:
+            x, kernel, down, up, upstream = bridge.optimization_barrier(*saved, upstream)
+            d_x, inner = bridge.dot(upstream, ops.matmul(down, up) + kernel, 1, dtype), ops.matmul(x, down)
+            if "adapter" in self._operations and up.shape[0] <= adapting.LARGEST_RANK:
+                partial = self._launch(adapting.backward(upstream, inner, up))
+                d_inner, d_up = (ops.sum(to_float32(each), axis=0) for each in partial)
+            else:
+                d_inner, d_up = bridge.dot(upstream, up, 1, dtype), bridge.dot(inner, upstream, 0, "float32")
+            return d_x, None, bridge.dot(x, ops.cast(d_inner, dtype), 0, "float32"), d_up
+
+        return bridge.with_gradient(forward, backward)(x, kernel, adapter.down, adapter.up)[0]
 
     def projection(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
         return self.dense(x, layer, biased)
@@ -120,8 +148,8 @@ class FusedKernels(ReferenceKernels):
             options.heads, options.kv_heads, size, options.scale, mask.causal, noise, window, qkv.biases is not None
         )
         fits_whole = width <= attention.WIDEST_ROW and size <= attention.WIDEST_HEAD and not window
-        operation = _whole_rows if fits_whole and options.position_bias is None else _in_blocks
-        if dropout and operation is _in_blocks:
+        operation = whole_rows if fits_whole and options.position_bias is None else in_blocks
+        if dropout and operation is in_blocks:
             row_keys = pair_terms(dropout, options.heads, width)
         differentiable = operation(self._launch, settings, len(parts), handover)
         biases = bias_or_zeros(qkv.biases, settings.all_three)
@@ -168,6 +196,11 @@ class FusedKernels(ReferenceKernels):
         if "activation" not in self._operations:
             return self._plain_feed_forward(x, inner, outer, activation, dropout)
         noise, row_keys = noise_of(dropout, x.shape[0])
+        bias = bias_or_zeros(inner.bias, inner.kernel.shape[1])
+        if matmul := self._relu_matmul(x, inner, outer, activation, noise):
+            widening, narrowing = (ops.cast(layer.kernel, x.dtype) for layer in (inner, outer))
+            (output,) = self._with_epilogues(matmul)(flatten_rows(x), widening, bias, narrowing, row_keys)
+            return ops.reshape(output, (*x.shape[:-1], output.shape[-1]))
         kernel = activation_kernel(activation, noise, inner.bias is not None)
 
         def forward(wide: Tensor, bias: Tensor, row_keys: Tensor) -> Any:
@@ -179,9 +212,30 @@ class FusedKernels(ReferenceKernels):
             d_wide = Quantized(*self._launch(kernel.backward(kept, bias, row_keys, upstream, None)))
             return d_wide.plain, None if inner.bias is None else ops.sum(d_wide.rest, axis=0), None
 
-        bias = bias_or_zeros(inner.bias, inner.kernel.shape[1])
         (active,) = bridge.with_gradient(forward, backward)(self.dense(x, inner, biased=False), bias, row_keys)
         return self.dense(active, outer, biased=False)
+
+    def _relu_matmul(
+        self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, noise: Noise
+    ) -> ReluMatmul | None:
+        (hidden, size), count = inner.kernel.shape, self._multiprocessors
+        is_plain = activation == RELU and not (inner.adapter or outer.adapter) and outer.kernel.shape[1] == hidden
+        return (
+            ReluMatmul(noise, x.shape[1], count) if count and is_plain and fits_epilogue(hidden, size, count) else None
+        )
+
+    def _with_epilogues(self, matmul: ReluMatmul) -> Any:
+        def forward(x: Tensor, widening: Tensor, bias: Tensor, narrowing: Tensor, row_keys: Tensor) -> Any:
+            active = Quantized(*self._launch(matmul.forward(x, widening, bias, row_keys)))
+            return (ops.matmul(active.plain, narrowing),), (x, widening, narrowing, active.plain, active.rest)
+
+        def backward(saved: Any, upstream: Tensor) -> Any:
+            (x, widening, narrowing, active, bits), dtype = saved, upstream.dtype.name
+            d_wide = Quantized(*self._launch(matmul.backward(upstream, narrowing, bits)))
+            d_x, d_widening = bridge.dot(d_wide.plain, widening, 1, dtype), bridge.dot(x, d_wide.plain, 0, dtype)
+            return d_x, d_widening, ops.sum(d_wide.rest, axis=0), bridge.dot(active, upstream, 0, dtype), None
+
+        return bridge.with_gradient(forward, backward)
 
     def loss(
         self, hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, smoothing: float
@@ -209,90 +263,3 @@ class FusedKernels(ReferenceKernels):
 
 def activation_kernel(activation: Activation, noise: Noise, is_biased: bool) -> Relu | Smooth:
     return Relu(noise) if activation == RELU else Smooth(noise, activation, is_biased)
-
-
-def _with_adapter_merged(x: Tensor, kernel: Tensor, adapter: Adapter) -> Tensor:
-    """`x @ (kernel + down @ up)`, which saves the passes that would add the adapter's part to the result and to x's
-    gradient. The sum is rounded as any trained matrix is in mixed precision, and is not kept for the way back."""
-
-    def forward(x: Tensor, kernel: Tensor, down: Tensor, up: Tensor) -> Any:
-        kernel, down, up, x = bridge.optimization_barrier(*(ops.cast(w, x.dtype) for w in (kernel, down, up)), x)
-        return (ops.matmul(x, ops.matmul(down, up) + kernel),), (x, kernel, down, up)
-
-    def backward(saved: Any, upstream: Tensor) -> Any:
-        x, kernel, down, up, upstream = bridge.optimization_barrier(*saved, upstream)
-        d_x = bridge.dot(upstream, ops.matmul(down, up) + kernel, 1, x.dtype.name)
-        d_down = bridge.dot(x, bridge.dot(upstream, up, 1, x.dtype.name), 0, "float32")
-        return d_x, None, d_down, bridge.dot(ops.matmul(x, down), upstream, 0, "float32")
-
-    (product,) = bridge.with_gradient(forward, backward)(flatten_rows(x), kernel, adapter.down, adapter.up)
-    return ops.reshape(product, (*x.shape[:-1], kernel.shape[1]))
-
-
-def _whole_rows(launch: Launcher, settings: attention.Settings, count: int, handover: Handover) -> Any:
-    def forward(amax: Tensor | None, _biases: Tensor, _position_bias: None, *tensors: Tensor) -> Any:
-        projections, labels = tensors[:count], tensors[count:]
-        results = launch(attention.forward(settings, projections, labels))
-        return (results[0],), (amax, projections, labels, results)
-
-    def backward(saved: Any, upstream: Tensor) -> Any:
-        amax, projections, labels, results = saved
-        fp8 = handover.of_gradients(amax)
-        *gradients, sums = launch(attention.backward(settings, projections, labels, results, upstream, fp8))
-        gradients = [ops.cast(gradient, upstream.dtype) for gradient in gradients[:count]]
-        return None, ops.sum(sums, axis=0), None, *gradients, None, None, None
-
-    return bridge.with_gradient(forward, backward)
-
-
-def _in_blocks(launch: Launcher, settings: attention.Settings, count: int, handover: Handover) -> Any:
-    def forward(amax: Tensor | None, _biases: Tensor, bias: Tensor | None, *tensors: Tensor) -> Any:
-        projections, labels = tensors[:count], tensors[count:]
-        tiling = long_attention.tilings_for(settings, labels[0].shape[1], bias is not None).forward
-        spans = visible_spans(labels[0], labels[1], settings, tiling["BLOCK"])
-        context, log_totals = launch(long_attention.forward(settings, tiling, projections, labels, bias, spans))
-        return (context,), (amax, projections, labels, bias, context, log_totals)
-
-    def backward(saved: Any, upstream: Tensor) -> Any:
-        amax, projections, labels, bias, context, log_totals = saved
-        tiling = long_attention.tilings_for(settings, labels[0].shape[1], bias is not None).backward
-        products = ops.reshape(to_float32(upstream) * to_float32(context), (*context.shape[:2], settings.heads, -1))
-        overlaps = ops.transpose(ops.sum(products, axis=-1), (0, 2, 1)) * (1 / settings.noise.scale)
-        spans = (visible_spans(labels[n], labels[1 - n], settings, tiling["BLOCK"], bool(n)) for n in range(2))
-        others, fp8 = (*spans, log_totals, overlaps, upstream), handover.of_gradients(amax)
-        *gradients, sums, d_bias = launch(
-            long_attention.backward(settings, tiling, projections, labels, bias, others, fp8)
-        )
-        gradients = [ops.cast(gradient, upstream.dtype) for gradient in gradients[:count]]
-        d_bias = None if bias is None else ops.sum(d_bias, axis=0)
-        return None, ops.sum(sums, axis=0) if settings.sums_biases else None, d_bias, *gradients, None, None, None
-
-    return bridge.with_gradient(forward, backward)
-
-
-def visible_spans(
-    own: Tensor, other: Tensor, settings: attention.Settings, block: int, as_keys: bool = False
-) -> Tensor:
-    """[rows, blocks, 4], from both sides' segments. For each block of one side, the start and end of the other side's
-    positions that any of it sees, and then of those that all of it sees.
-
-    Every layer asks for the same spans, and XLA works them out once.
-    """
-    rows, width = own.shape
-    # Padding is segment 0 but lies last, so a block that ends in it would otherwise span the whole row.
-    own, other = (ops.where(segments > 0, segments, width + 1) for segments in (own, other))
-    own = ops.concatenate([own, ops.broadcast_to(own[:, -1:], (rows, -width % block))], axis=1)
-    own, other = ops.reshape(own, (rows, -1, block)), other[:, None, :]
-    lowest, highest = ops.min(own, -1, keepdims=True), ops.max(own, -1, keepdims=True)
-    positions, starts = ops.arange(width, dtype="int32"), ops.arange(0, width, block, dtype="int32")[:, None]
-    # Of a query's position less a key's: the least in each block, and the range that is visible.
-    least = positions - starts - (block - 1) if as_keys else starts - positions
-    near, far = 0 if settings.causal else -2 * width - block, settings.window or 2 * width + block
-    by_any = (other >= lowest) & (other <= highest) & (least + block > near) & (least < far)
-    by_all = (other <= lowest) & (other >= highest) & (least >= near) & (least + block <= far)
-    by_all &= starts + block <= width
-    bounds = [
-        (ops.min(ops.where(is_seen, positions, width), -1), ops.max(ops.where(is_seen, positions + 1, 0), -1))
-        for is_seen in (by_any, by_all)
-    ]
-    return ops.stack([*bounds[0], *bounds[1]], axis=-1)

@@ -18,6 +18,7 @@ from tfmp.models.blocks import layer_sizes
 FP8_CASTS = "fp8 casts"  # the one operation with no reference
 
 _FIRST_CAPABILITY = (8, 0)
+_HOPPER, _HOPPER_CORES = (9, 0), 128  # in a multiprocessor
 _OLDEST_TRITON = "3.7"
 _WIDEST_ROW = 4096  # the reference, with which the kernel is compared first, needs memory by the square of this
 _HEAD_SIZES = (16, 32, 64, 128, 256)
@@ -32,6 +33,7 @@ class KernelChoice:
     reasons: Mapping[str, str] = field(default_factory=dict)  # for each operation that is not fused
     target: Target | None = None
     is_required: bool = False  # by `train.kernels: fused`
+    multiprocessors: int | None = None  # where a kernel may count on having all of a Hopper GPU's
 
     def without(self, faults: Mapping[str, str]) -> "KernelChoice":
         """With the reference for those operations, for those reasons. Raises where that is not allowed."""
@@ -56,7 +58,7 @@ class KernelChoice:
         from tfmp.kernels.fused import FusedKernels, launcher_for
 
         assert self.target is not None
-        return FusedKernels(launcher_for(self.target), self.fused)
+        return FusedKernels(launcher_for(self.target), self.fused, self.multiprocessors)
 
     def __str__(self) -> str:
         by_reason: dict[str, list[str]] = {}
@@ -75,6 +77,8 @@ def choose_kernels(config: Config, runtime: Runtime, gpu_query: GpuQuery) -> Ker
         operations.remove("activation")
     if config.model.rotary_theta:
         operations.append("rotary")
+    if (lora := config.train.lora) and not lora.dropout and runtime.precision != "fp8":
+        operations.append("adapter")
     capabilities = visible_capabilities(gpu_query)[: runtime.replicas] if runtime.device == "gpu" else []
     is_required = config.train.kernels == "fused"
     if obstacle := _obstacle_to_all(config, runtime, capabilities):
@@ -82,7 +86,11 @@ def choose_kernels(config: Config, runtime: Runtime, gpu_query: GpuQuery) -> Ker
     target = Target.of(
         capabilities[0], release(gpu_query.driver_cuda) if gpu_query.driver_cuda else cuda_driver_version()
     )
-    return KernelChoice(tuple(operations), dict(config.model.unfused), target, is_required).without(_misfits(config))
+    choice = KernelChoice(tuple(operations), dict(config.model.unfused), target, is_required)
+    # With several replicas, NCCL's kernels hold some of them. With LoRA, the step would not run what was compared.
+    if target.capability == _HOPPER and runtime.replicas == 1 and not lora and gpu_query.gpus:
+        choice = replace(choice, multiprocessors=(gpu_query.gpus[0].cores or 0) // _HOPPER_CORES or None)
+    return choice.without(_misfits(config))
 
 
 def with_heads_compared(model: ModelConfig, width: int) -> ModelConfig:

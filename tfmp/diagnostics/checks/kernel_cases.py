@@ -19,6 +19,7 @@ from tfmp.kernels.interface import (
     QKV,
     RELU,
     Activation,
+    Adapter,
     AttentionMask,
     AttentionOptions,
     DenseWeights,
@@ -102,7 +103,7 @@ class Cases:
         builders = {"attention": self._attention, "norm": self._norm, "activation": self._feed_forward}
         if operation == "attention" and (window := getattr(self._model, "window", None)) and window < self._width:
             return [self._attention(), self._attention(window)]
-        return [(builders | {"rotary": self._rotary}).get(operation, self._loss)()]
+        return [(builders | {"rotary": self._rotary, "adapter": self._adapter}).get(operation, self._loss)()]
 
     def _normal(self, *shape: int, scale: float = 1.0) -> np.ndarray:
         return self._generator.standard_normal(shape, np.float32) * np.float32(scale)
@@ -128,6 +129,19 @@ class Cases:
 
         gammas = [self._normal(model.head_width) for _ in range(2 * getattr(model, "qk_norm", False))]
         return Case(function, [self._normal(*shape), *gammas], shape)
+
+    def _adapter(self) -> Case:
+        """On the matrix of the queries, keys and values, whose three adapters are one. A few inputs are enough."""
+        assert self._config.train.lora is not None
+        outputs, rank = self._model.attention_size + 2 * self._model.key_size, 3 * self._config.train.lora.rank
+        shape, kernel = (1, 2048, 64), self._normal(64, outputs, scale=1 / 8)
+
+        def function(kernels: Kernels, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+            layer = DenseWeights("", ops.convert_to_tensor(kernel), None, Adapter(down, up))
+            return to_float32(kernels.dense(self._narrow(x), layer))
+
+        factors = self._normal(64, rank, scale=1 / 8), self._normal(rank, outputs, scale=rank**-0.5)
+        return Case(function, (self._normal(*shape), *factors), (*shape[:2], outputs))
 
     def _attention(self, window: int | None = None) -> Case:
         """Causal self-attention, whose result is then the query of cross-attention if the model has that."""

@@ -11,7 +11,10 @@ CLASSES = ("tensor cores", "other matmuls", "memory-bound", "communication", "id
 # In order. Names mislead: `sm80_xmma_gemm_f32f32_..._ffma` has "xmma" in it and uses no tensor core.
 _KNOWN_NAMES = (
     ("communication", r"nccl|MemcpyP2P|MemcpyPtoP"),
-    ("tensor cores", r"^(long_)?attention_(forward|backward)$"),  # these two are tfmp's fused kernels
+    (
+        "tensor cores",
+        r"^((long_)?attention_(forward|backward)|relu_matmul|adapter_backward)$",
+    ),  # these two are tfmp's fused kernels
     (
         "memory-bound",
         r"^((add_norm|relu|rotary|smooth)_(forward|backward)|loss_and_gradient|quantize_both_ways|transpose_fp8)$",

@@ -83,7 +83,8 @@ def kernel_fingerprint(config: Config, runtime: Runtime, gpu_query: GpuQuery) ->
         {
             "sizes": [config.model.model_dump(mode="json"), config.data.max_length, config.data.vocab_size],
             "loss": [config.train.label_smoothing, config.train.fp8_output_layer],
-            "runtime": [runtime.backend, runtime.precision],
+            "lora": config.train.lora and config.train.lora.rank,
+            "runtime": [runtime.backend, runtime.precision, runtime.replicas == 1],
             "hardware": [
                 gpu_query.driver,
                 [gpu.name for gpu in gpu_query.gpus[:1]],

@@ -103,6 +103,13 @@ class Quantized(NamedTuple):
 
 
 @triton.jit
+def partner_unscale(
+    amax: tl.tensor, entries: tl.tensor, scale: tl.tensor, PARTNER_LIMIT: tl.constexpr = _E4M3_LIMIT
+) -> tl.tensor:
+    return scale_of(tl.load(amax + tl.load(entries + 1)), PARTNER_LIMIT)[1] / scale
+
+
+@triton.jit
 def store_tile(
     x: tl.tensor, tokens: tl.tensor, columns: tl.tensor, inside: tl.tensor, part: tl.tensor, scale: tl.tensor,
     amax: tl.tensor, entries: tl.tensor, plain: tl.tensor, transposed: tl.tensor, unscale: tl.tensor,
@@ -116,7 +123,7 @@ def store_tile(
         largest = tl.max(tl.max(tl.where(inside, tl.abs(x), 0.0), 1))
         tl.store(partial_largest + part * tl.num_programs(0) + tl.program_id(0), largest)
         if tl.program_id(0) == 0:
-            tl.store(unscale, scale_of(tl.load(amax + tl.load(entries + 1)), PARTNER_LIMIT)[1] / scale)
+            tl.store(unscale, partner_unscale(amax, entries, scale, PARTNER_LIMIT))
 
 
 def tile_inputs(fp8: Fp8Outputs | None) -> tuple[Tensor, Tensor]:

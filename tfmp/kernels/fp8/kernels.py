@@ -32,8 +32,10 @@ from tfmp.kernels.triton.launch import Launcher, noise_of
 class Fp8Kernels(FusedKernels):
     amax_history: AmaxHistory
 
-    def __init__(self, launch: Launcher, operations: Collection[str], history: AmaxHistory) -> None:
-        super().__init__(launch, operations)
+    def __init__(
+        self, launch: Launcher, operations: Collection[str], multiprocessors: int | None, history: AmaxHistory
+    ) -> None:
+        super().__init__(launch, operations, multiprocessors)
         self.amax_history, self._values = history, padded_for_measurements(history.values)
         neighbours = history.neighbours.values() if "norm" in operations else ()
         self._after_norms, self._before_norms = {n.after for n in neighbours}, {n.before for n in neighbours}
@@ -92,24 +94,32 @@ class Fp8Kernels(FusedKernels):
         (noise, row_keys), dtype, rows = noise_of(dropout, x.shape[0]), x.dtype.name, tuple(x.shape[:-1])
         first, second = self._entries(inner.name, outer.name)
         kernel = activation_kernel(activation, noise, inner.bias is not None)
+        matmul = self._relu_matmul(x, inner, outer, activation, noise)
 
         def forward(x: Tensor, widening: Tensor, bias: Tensor, narrowing: Tensor, amax: Tensor, keys: Tensor) -> Any:
             narrow = self._both_layouts(x, INPUT, amax, first, inner.name in self._after_norms)
-            wide, inner_saved = self._multiply(narrow, _as_held(widening, inner.is_frozen, dtype), amax, first, dtype)
-            wide = _in_rows(wide, rows)
-            active = Quantized(*self._launch(kernel.forward(wide, bias, keys, Fp8Outputs(amax, INPUT, (second,)))))
-            output, outer_saved = self._multiply(
-                active, _as_held(narrowing, outer.is_frozen, dtype), amax, second, dtype
-            )
+            weight = self._quantize(_as_held(widening, inner.is_frozen, dtype), WEIGHT, amax, first)
+            fp8, wide = Fp8Outputs(amax, INPUT, (second,)), None
+            if matmul:
+                launch = matmul.forward(narrow.plain, weight.transposed, bias, keys, narrow.unscale, fp8)
+            else:
+                wide = _in_rows(_matmul(narrow.plain, weight.transposed, narrow.unscale, dtype), rows)
+                launch = kernel.forward(wide, bias, keys, fp8)
+            active, narrowing = Quantized(*self._launch(launch)), _as_held(narrowing, outer.is_frozen, dtype)
+            output, outer_saved = self._multiply(active, narrowing, amax, second, dtype)
             kept = wide if kernel.keeps_input else active.rest
-            return (_in_rows(output, rows),), (inner_saved, outer_saved, kept, bias, amax, keys)
+            return (_in_rows(output, rows),), (_for_the_way_back(narrow, weight), outer_saved, kept, bias, amax, keys)
 
         def backward(saved: Any, upstream: Tensor) -> Any:
             inner_saved, outer_saved, kept, bias, amax, keys = saved
             gradient = self._both_layouts(upstream, GRADIENT, amax, second, outer.name in self._before_norms)
             d_active, d_outer, outer_measured = _pull_back(outer_saved, gradient, amax, second, dtype)
-            fp8 = Fp8Outputs(amax, GRADIENT, (first,))
-            d_wide = Quantized(*self._launch(kernel.backward(kept, bias, keys, _in_rows(d_active, rows), fp8)))
+            fp8, weight = Fp8Outputs(amax, GRADIENT, (first,)), outer_saved[1]
+            if matmul:  # XLA drops the matmul of `d_active`
+                launch = matmul.backward(gradient.plain, weight.plain, kept, weight.unscale, fp8)
+            else:
+                launch = kernel.backward(kept, bias, keys, _in_rows(d_active, rows), fp8)
+            d_wide = Quantized(*self._launch(launch))
             d_x, d_inner, inner_measured = _pull_back(inner_saved, d_wide, amax, first, dtype)
             d_bias = None if inner.bias is None else ops.sum(d_wide.rest, axis=0)
             return _in_rows(d_x, rows), d_inner, d_bias, d_outer, inner_measured + outer_measured, None
@@ -160,8 +170,11 @@ class Fp8Kernels(FusedKernels):
 
     def _multiply(self, x: Quantized, kernel: Tensor, amax: Tensor, entry: int, dtype: str) -> tuple[Tensor, Any]:
         weight = self._quantize(kernel, WEIGHT, amax, entry)
-        product = _matmul(x.plain, weight.transposed, x.unscale, dtype)
-        return product, (x._replace(plain=None), weight._replace(transposed=None))
+        return _matmul(x.plain, weight.transposed, x.unscale, dtype), _for_the_way_back(x, weight)
+
+
+def _for_the_way_back(x: Quantized, weight: Quantized) -> tuple[Quantized, Quantized]:
+    return x._replace(plain=None), weight._replace(transposed=None)
 
 
 def _as_held(weight: Tensor, is_frozen: bool, dtype: str) -> Tensor:

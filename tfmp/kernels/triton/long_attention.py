@@ -191,7 +191,7 @@ def long_attention_backward(
     own = places(key_segments + row * WIDTH, positions, 0, _NO_KEY, WIDTH)
     d_key, d_value = tl.zeros((BLOCK, SIZE), tl.float32), tl.zeros((BLOCK, SIZE), tl.float32)
     walk = _walk(query_spans + 4 * block, QUERIES, LOOPS)
-    for member in range(GROUP):
+    for member in tl.range(GROUP, disable_licm=True):  # what it would hoist, it would spill
         head = kv_head * GROUP + member
         at_queries, at_context = row * WIDTH * QUERY_STRIDE + head * SIZE, row * WIDTH * HIDDEN + head * SIZE
         at_totals, bias = (row * HEADS + head) * WIDTH, position_bias + head * 2 * WIDTH
@@ -201,7 +201,7 @@ def long_attention_backward(
                 queries = _positions(walk, step, QUERIES, is_clear)
                 query = load_head(first + at_queries, queries, QUERY_STRIDE, WIDTH, SIZE)
                 d_context = load_head(upstream + at_context, queries, HIDDEN, WIDTH, SIZE)
-                scores, d_weights = tl.dot(own_key, tl.trans(query)), tl.dot(own_value, tl.trans(d_context))
+                scores = tl.dot(own_key, tl.trans(query))
                 if not is_clear:
                     theirs = places(query_segments + row * WIDTH, queries, ahead, _NO_QUERY, WIDTH)
                     gaps, offsets = theirs[None, :] - own[:, None], positions[:, None] - queries[None, :]
@@ -212,7 +212,8 @@ def long_attention_backward(
                     kept = _is_kept(own_terms, _along(terms + 2 * at_totals, queries, WIDTH), WIDTH, THRESHOLD)
                     weights = tl.where(kept, probabilities, 0.0)
                 d_value = tl.dot(weights.to(query.dtype), d_context, d_value)
-                d_scores = weights * d_weights - probabilities * _along(overlaps + at_totals, queries, WIDTH)[None, :]
+                d_scores = weights * tl.dot(own_value, tl.trans(d_context))
+                d_scores -= probabilities * _along(overlaps + at_totals, queries, WIDTH)[None, :]
                 d_key = tl.dot(d_scores.to(query.dtype), query, d_key)
     d_key, d_value = d_key * (KEEP_SCALE * SCALE * key_scale), d_value * KEEP_SCALE
     store_head(d_keys_and_values + at_values - KEY_SIZE, positions, d_key, KEY_STRIDE, WIDTH, SIZE)
@@ -224,7 +225,7 @@ def long_attention_backward(
     # As queries. In square tiles, the upper diagonals of one are the lower diagonals of the next.
     own = places(query_segments + row * WIDTH, positions, ahead, _NO_QUERY, WIDTH)
     walk = _walk(key_spans + 4 * block, KEYS, LOOPS)
-    for member in range(GROUP):
+    for member in tl.range(GROUP, disable_licm=True):
         head = kv_head * GROUP + member
         at_queries, at_totals = row * WIDTH * QUERY_STRIDE + head * SIZE, (row * HEADS + head) * WIDTH
         own_query = load_head(first + at_queries, positions, QUERY_STRIDE, WIDTH, SIZE)

@@ -29,23 +29,23 @@ _WARP = 32
 _ALIGNED = [["tt.divisibility", 16]]  # as every buffer of XLA's is
 _DYNAMIC_SHARED = re.compile(r"\.extern \.shared \.align \d+ \.b8 (\w+)\[\];")
 _MOST_STATIC_SHARED_BYTES = 48 * 2**10
-_UNUSED = Shaped((16,), "uint8")
 
 
 class Compiled(NamedTuple):
     ptx: str  # escaped for an MLIR string
     threads: int
     shared_bytes: int
-    scratch_pointers: int  # Triton appends these to the kernel's own arguments
+    scratch_bytes: list[int]  # a program's, for each pointer that Triton appends to the kernel's own arguments
 
 
 def custom_call(launch: Launch, target: Target) -> tuple[str, list[Shaped]]:
-    """The call's config, and its outputs: the launch's, then a dummy for each scratch pointer."""
+    """The call's config, and its outputs: the launch's, then Triton's scratch memory."""
     dtypes = (*(x.dtype.name for x in launch.inputs), *(output.dtype for output in launch.outputs))
     compiled = _compiled(launch.kernel, dtypes, tuple(launch.constants.items()), target)
     name = launch.kernel.__name__
     config = ptx_call_config(name, compiled.ptx, launch.programs, compiled.threads, compiled.shared_bytes)
-    return config, [*launch.outputs, *[_UNUSED] * compiled.scratch_pointers]
+    scratch = (Shaped((max(16, size * launch.programs),), "uint8") for size in compiled.scratch_bytes)
+    return config, [*launch.outputs, *scratch]
 
 
 @functools.cache
@@ -71,15 +71,14 @@ def _compile(kernel: Any, dtypes: tuple[str, ...], constants: dict[str, Any], ta
         triton.knobs.cache.dir = str(cache_root() / "triton")  # a job may have no home to write to
         result = triton.compile(source, GPUTarget("cuda", 10 * major + minor, _WARP), options)
     facts, ptx = result.metadata, _without_debug_information(result.asm["ptx"])
-    if facts.global_scratch_size or facts.profile_scratch_size:
-        raise NotImplementedError(f"{kernel.__name__} needs scratch memory, which its launch does not give it")
     shared_bytes = facts.shared
     if 0 < shared_bytes <= _MOST_STATIC_SHARED_BYTES and _DYNAMIC_SHARED.search(ptx):
         # For a kernel that asks for any at its launch, XLA gives up the L1 cache in favour of shared memory.
         ptx, shared_bytes = _DYNAMIC_SHARED.sub(rf".shared .align 1024 .b8 \1[{shared_bytes}];", ptx), 0
     arguments = ptx[ptx.index(".entry") :].partition(")")[0].count(".param")
     escaped = ptx.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\0A")
-    return Compiled(escaped, facts.num_warps * _WARP, shared_bytes, arguments - len(dtypes))
+    scratch_bytes = [facts.global_scratch_size, facts.profile_scratch_size][: arguments - len(dtypes)]
+    return Compiled(escaped, facts.num_warps * _WARP, shared_bytes, scratch_bytes)
 
 
 def _without_debug_information(ptx: str) -> str:

@@ -1,0 +1,156 @@
+"""The two matmuls of a feed-forward block that give a wide result, with the work of `activation.py` as their epilogue.
+
+They are for Hopper. A program stays on its multiprocessor, with one tile of columns, and takes a band of tokens at a
+time. Bit b of a token's word w, of 8 in a tile, is for column 8b + w, since one thread holds all of those.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from tfmp.kernels.fp8.casts import Fp8Outputs, partner_unscale, scale_for, tile_inputs, tile_outputs
+from tfmp.kernels.interface import Tensor
+from tfmp.kernels.triton.launch import Launch, Noise, Shaped, integers, is_kept
+
+_ONE = np.ones(1, np.float32)
+TILING = {"TILE": 128, "COLUMNS": 256, "PARTS": 4, "num_warps": 8, "num_stages": 4}
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> Any:
+    return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def _parts(x: tl.tensor, PARTS: tl.constexpr) -> Any:
+    """Side by side. Storing one at a time leaves more shared memory for the inputs."""
+    left, right = _halves(x)
+    return (left, right) if PARTS == 2 else _halves(left) + _halves(right)
+
+
+@triton.jit
+def _descriptor(
+    start: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr
+) -> Any:
+    return tl.make_tensor_descriptor(start, [ROWS, SIZE], [SIZE, 1], [TILE, STEP])
+
+
+@triton.jit
+def relu_matmul(
+    source: tl.tensor, matrix: tl.tensor, product_unscale: tl.tensor, bias: tl.tensor, row_keys: tl.tensor,
+    site: tl.tensor, was_active: tl.tensor, amax: tl.tensor, entries: tl.tensor,
+    output: tl.tensor, transposed: tl.tensor, unscale: tl.tensor, partial_largest: tl.tensor, rest: tl.tensor,
+    TOKENS: tl.constexpr, WIDTH: tl.constexpr, INPUTS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
+    TILE: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
+    BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
+    IN_FP8: tl.constexpr = output.dtype.element_ty.is_fp8()
+    STEP: tl.constexpr = 128 if IN_FP8 else 64
+    PART: tl.constexpr = COLUMNS // PARTS
+    ACROSS: tl.constexpr = SIZE // COLUMNS
+    BANDS: tl.constexpr = (TOKENS + TILE - 1) // TILE
+    BITS_A_STEP: tl.constexpr = (32 * STEP + INPUTS - 1) // INPUTS
+    lane, start = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * COLUMNS
+    sources, outputs = _descriptor(source, TOKENS, INPUTS, TILE, STEP), _descriptor(output, TOKENS, SIZE, TILE, PART)
+    if IN_FP8 or BACKWARD:
+        weights = _descriptor(matrix, SIZE, INPUTS, COLUMNS, STEP)
+    else:
+        weights = _descriptor(matrix, INPUTS, SIZE, STEP, COLUMNS)
+    scale, factor = scale_for(output, amax, entries), KEEP_SCALE
+    if IN_FP8:
+        transposes, factor = _descriptor(transposed, SIZE, TOKENS, PART, TILE), factor * tl.load(product_unscale)
+    rows, words, site = tl.arange(0, TILE)[:, None], tl.arange(0, 8)[None, :], tl.load(site)
+    largest, sums = tl.zeros((TILE, 8), tl.float32), (tl.zeros((TILE // 16, 8, PART), tl.float32),) * PARTS
+    done = lane  # with a count of its own, the epilogue waits for none of the next band's loads
+    for band in tl.range(lane, BANDS, LANES, flatten=True):
+        product, bits = tl.zeros((TILE, COLUMNS), tl.float32), tl.zeros((TILE, 8), tl.int32)
+        if THRESHOLD and not BACKWARD:
+            tokens = band * TILE + rows
+            row_key = tl.load(row_keys + tokens // WIDTH, tokens < TOKENS, 0)
+        for step in range(INPUTS // STEP):
+            x = sources.load([band * TILE, step * STEP])
+            weight = weights.load([start, step * STEP]).T if IN_FP8 or BACKWARD else weights.load([step * STEP, start])
+            product = tl.dot(x, weight, product)
+            if THRESHOLD and not BACKWARD:  # while the tensor cores work
+                for each in tl.static_range(BITS_A_STEP):
+                    bit = (step * BITS_A_STEP + each) % 32
+                    kept = is_kept(row_key, site, tokens % WIDTH * SIZE + start, 8 * bit + words, THRESHOLD)
+                    bits |= tl.where(kept, 1 << bit, 0)
+        at_bits = ((done * ACROSS + start // COLUMNS).to(tl.int64) * TILE + rows) * 8 + words
+        if BACKWARD:
+            bits = tl.load(was_active + at_bits)
+        active, parts = tl.zeros((TILE, 8), tl.int32), _parts(product, PARTS)
+        for part in tl.static_range(PARTS):
+            x, places = parts[part] * factor, (part * PART // 8 + tl.arange(0, PART // 8))[None, :, None]
+            if not BACKWARD:
+                x += tl.load(bias + start + part * PART + tl.arange(0, PART))[None, :] * KEEP_SCALE
+                x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+            x = tl.reshape(x, (TILE, PART // 8, 8))
+            if BACKWARD or THRESHOLD:
+                x = tl.where(bits[:, None, :] & (1 << places) == 0, 0.0, x)
+            if not BACKWARD:
+                active += tl.sum(tl.minimum(x.to(tl.int32, bitcast=True), 1) << places, 1)
+            if IN_FP8:
+                largest = tl.maximum(largest, tl.where(done * TILE + rows < TOKENS, tl.max(tl.abs(x), 1), 0.0))
+            x = tl.reshape(x, (TILE, PART))
+            if BACKWARD:
+                added = sums[0] + tl.sum(tl.reshape(x, (TILE // 16, 2, 8, PART)), 1)  # a thread's own two tokens
+                sums = sums[1:] + (added,)  # noqa: RUF005 (Triton has no star)
+            narrow = (x * scale).to(outputs.dtype)
+            outputs.store([done * TILE, start + part * PART], narrow)
+            if IN_FP8:
+                transposes.store([start + part * PART, done * TILE], tl.trans(narrow))
+        if not BACKWARD:
+            tl.store(rest + at_bits, active)
+        done += LANES
+    if BACKWARD:
+        for part in tl.static_range(PARTS):
+            tl.store(rest + lane * SIZE + start + part * PART + tl.arange(0, PART), tl.sum(tl.sum(sums[part], 1), 0))
+    if IN_FP8:
+        tl.store(partial_largest + tl.program_id(0), tl.max(tl.max(largest, 1)))
+        if tl.program_id(0) == 0:
+            tl.store(unscale, partner_unscale(amax, entries, scale))
+
+
+def fits_epilogue(hidden: int, size: int, multiprocessors: int) -> bool:
+    """In a wider model, or with many multiprocessors left over, cuBLAS and a pass are as fast."""
+    across, ragged = divmod(size, TILING["COLUMNS"])
+    return not ragged and hidden % 128 == 0 and hidden <= 1024 and multiprocessors % across <= multiprocessors // 16
+
+
+class ReluMatmul(NamedTuple):
+    """Its launches give the fields of `casts.Quantized`. In fp8 a matrix has its outputs first on both ways."""
+
+    noise: Noise
+    width: int
+    multiprocessors: int
+
+    def forward(
+        self,
+        x: Tensor,
+        matrix: Tensor,
+        bias: Tensor,
+        row_keys: Tensor,
+        unscale: Tensor = _ONE,
+        fp8: Fp8Outputs | None = None,
+    ) -> Launch:
+        return self._launch((x, matrix, unscale, bias, row_keys, integers(self.noise.site), row_keys), False, fp8)
+
+    def backward(
+        self, upstream: Tensor, matrix: Tensor, bits: Tensor, unscale: Tensor = _ONE, fp8: Fp8Outputs | None = None
+    ) -> Launch:
+        return self._launch((upstream, matrix, unscale, unscale, bits, integers(0), bits), True, fp8)
+
+    def _launch(self, inputs: tuple[Tensor, ...], is_backward: bool, fp8: Fp8Outputs | None) -> Launch:
+        (tokens, summed), size = inputs[0].shape, inputs[1].shape[0 if is_backward or fp8 else 1]
+        across, bands = size // TILING["COLUMNS"], triton.cdiv(tokens, TILING["TILE"])
+        lanes = min(bands, self.multiprocessors // across)
+        rest = (
+            Shaped((lanes, size), "float32") if is_backward else Shaped((bands * TILING["TILE"], size // 32), "int32")
+        )
+        outputs = (*tile_outputs(Shaped((tokens, size), inputs[0].dtype.name), lanes * across, fp8), rest)
+        constants = {"TOKENS": tokens, "WIDTH": self.width, "INPUTS": summed, "SIZE": size, "LANES": lanes}
+        constants |= {"BACKWARD": is_backward, **self.noise.constants(), **TILING}
+        return Launch(relu_matmul, lanes * across, (*inputs, *tile_inputs(fp8)), outputs, constants)
