@@ -308,14 +308,16 @@ def test_the_epilogues_in_fp8_give_the_results_and_the_amax_of_the_separate_pass
     assert launched == {"relu_matmul", "quantize_both_ways"}
 
 
-@pytest.mark.parametrize("rank", [6, 80])
-def test_a_merged_adapter(engine, rank):
-    (kernel,) = normal((8, 300))
+@pytest.mark.parametrize(("inputs", "outputs"), [(8, 300), (300, 8)])
+def test_a_merged_adapter(engine, inputs, outputs):
+    (kernel,), kernels = normal((inputs, outputs)), with_epilogues(launched := set())
 
     def function(kernels, x, bias, down, up):
         return kernels.dense(x, DenseWeights("", ops.convert_to_tensor(kernel), bias, Adapter(down, up)))
 
-    assert_matches_reference(engine, function, *normal((2, 37, 8), 300, (8, rank), (rank, 300)))
+    given = normal((2, 37, inputs), outputs, (inputs, 6), (6, outputs))
+    assert_matches_reference(engine, function, *given, kernels=kernels)
+    assert launched == {"merge_adapter", "adapter_products"}
 
 
 @pytest.mark.parametrize(("vocab_size", "padded"), [(101, 128), (9000, 9024)])

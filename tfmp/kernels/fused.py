@@ -1,6 +1,5 @@
 """The Triton kernels as differentiable operations, each in the place of its reference."""
 
-import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,6 @@ from tfmp.kernels.interface import (
     QKV,
     RELU,
     Activation,
-    Adapter,
     AttentionMask,
     AttentionOptions,
     DenseWeights,
@@ -27,11 +25,11 @@ from tfmp.kernels.interface import (
     Rotary,
     Tensor,
 )
+from tfmp.kernels.merged_adapter import is_worth_merging, project_merged
 from tfmp.kernels.output_layer import logits_of, summed_loss
 from tfmp.kernels.reference import ReferenceKernels, angles_of
 from tfmp.kernels.target import Target
-from tfmp.kernels.tensors import add_bias, bias_or_zeros, flatten_rows, pair_terms, sum_over_rows, to_float32
-from tfmp.kernels.triton import adapter as adapting
+from tfmp.kernels.tensors import add_bias, bias_or_zeros, flatten_rows, pair_terms, sum_over_rows
 from tfmp.kernels.triton import add_norm, attention, loss
 from tfmp.kernels.triton import rotary as turning
 from tfmp.kernels.triton.activation import Relu
@@ -66,33 +64,9 @@ class FusedKernels(ReferenceKernels):
         return Fp8Kernels(self._launch, self._operations, self._multiprocessors, history).with_row_keys(self.row_keys)
 
     def dense(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
-        (inputs, outputs), adapter = layer.kernel.shape, layer.adapter
-        # Merging takes two passes over the matrix, and saves one over its input and one over its output.
-        if not adapter or adapter.dropout_rate or math.prod(x.shape[:-1]) * (inputs + outputs) < 2 * inputs * outputs:
+        if "adapter" not in self._operations or not layer.adapter or not is_worth_merging(x, layer.adapter):
             return super().dense(x, layer, biased)
-        product = self._with_adapter_merged(flatten_rows(x), layer.kernel, adapter)
-        return add_bias(ops.reshape(product, (*x.shape[:-1], outputs)), layer.bias if biased else None)
-
-    def _with_adapter_merged(self, x: Tensor, kernel: Tensor, adapter: Adapter) -> Tensor:
-        """The sum is rounded as any trained matrix is in mixed precision. It is made again on the way back, since
-        keeping it would double the base's memory, and the barriers stop XLA from making it any sooner."""
-        dtype = x.dtype.name
-
-        def forward(x: Tensor, *weights: Tensor) -> Any:
-            kernel, down, up, x = bridge.optimization_barrier(*(ops.cast(w, dtype) for w in weights), x)
-            return (ops.matmul(x, ops.matmul(down, up) + kernel),), (x, kernel, down, up)
-
-        def backward(saved: Any, upstream: Tensor) -> Any:
-            x, kernel, down, up, upstream = bridge.optimization_barrier(*saved, upstream)
-            d_x, inner = bridge.dot(upstream, ops.matmul(down, up) + kernel, 1, dtype), ops.matmul(x, down)
-            if "adapter" in self._operations and up.shape[0] <= adapting.LARGEST_RANK:
-                partial = self._launch(adapting.backward(upstream, inner, up))
-                d_inner, d_up = (ops.sum(to_float32(each), axis=0) for each in partial)
-            else:
-                d_inner, d_up = bridge.dot(upstream, up, 1, dtype), bridge.dot(inner, upstream, 0, "float32")
-            return d_x, None, bridge.dot(x, ops.cast(d_inner, dtype), 0, "float32"), d_up
-
-        return bridge.with_gradient(forward, backward)(x, kernel, adapter.down, adapter.up)[0]
+        return add_bias(project_merged(self._launch, x, layer.kernel, layer.adapter), layer.bias if biased else None)
 
     def projection(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
         return self.dense(x, layer, biased)

@@ -13,7 +13,7 @@ _KNOWN_NAMES = (
     ("communication", r"nccl|MemcpyP2P|MemcpyPtoP"),
     (
         "tensor cores",
-        r"^((long_)?attention_(forward|backward)|relu_matmul|adapter_backward)$",
+        r"^((long_)?attention_(forward|backward)|relu_matmul|merge_adapter|adapter_products)$",
     ),  # these two are tfmp's fused kernels
     (
         "memory-bound",

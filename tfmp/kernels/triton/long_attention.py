@@ -38,7 +38,7 @@ class Tilings(NamedTuple):
 
 
 def tilings_for(settings: Settings, width: int, is_biased: bool) -> Tilings:
-    """The fastest on an H100 that fit the shared memory of every GPU since the RTX 3090."""
+    """The fastest on an H100."""
     size, is_long = settings.head_size, width > _SHORT_ROW and not is_biased
     both = {"BLOCK": 64, "LOOPS": 1 + is_long, "num_warps": 4, "num_stages": 3 if size <= 64 else 2}
     forward, backward = {"STEP": 64}, {"QUERIES": 32 if is_biased else 64, "KEYS": 64}

@@ -15,19 +15,13 @@ from tfmp.kernels.interface import Tensor
 from tfmp.kernels.triton.launch import Launch, Noise, Shaped, integers, is_kept
 
 _ONE = np.ones(1, np.float32)
-TILING = {"TILE": 128, "COLUMNS": 256, "PARTS": 4, "num_warps": 8, "num_stages": 4}
+TILING = {"TILE": 128, "COLUMNS": 256, "num_warps": 8, "num_stages": 4}
 
 
 @triton.jit
 def _halves(x: tl.tensor) -> Any:
+    """Storing one at a time leaves more shared memory for the inputs."""
     return tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
-
-
-@triton.jit
-def _parts(x: tl.tensor, PARTS: tl.constexpr) -> Any:
-    """Side by side. Storing one at a time leaves more shared memory for the inputs."""
-    left, right = _halves(x)
-    return (left, right) if PARTS == 2 else _halves(left) + _halves(right)
 
 
 @triton.jit
@@ -43,12 +37,12 @@ def relu_matmul(
     site: tl.tensor, was_active: tl.tensor, amax: tl.tensor, entries: tl.tensor,
     output: tl.tensor, transposed: tl.tensor, unscale: tl.tensor, partial_largest: tl.tensor, rest: tl.tensor,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, INPUTS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
-    TILE: tl.constexpr, COLUMNS: tl.constexpr, PARTS: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
+    TILE: tl.constexpr, COLUMNS: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
     IN_FP8: tl.constexpr = output.dtype.element_ty.is_fp8()
     STEP: tl.constexpr = 128 if IN_FP8 else 64
-    PART: tl.constexpr = COLUMNS // PARTS
+    PART: tl.constexpr = COLUMNS // 2
     ACROSS: tl.constexpr = SIZE // COLUMNS
     BANDS: tl.constexpr = (TOKENS + TILE - 1) // TILE
     BITS_A_STEP: tl.constexpr = (32 * STEP + INPUTS - 1) // INPUTS
@@ -62,7 +56,7 @@ def relu_matmul(
     if IN_FP8:
         transposes, factor = _descriptor(transposed, SIZE, TOKENS, PART, TILE), factor * tl.load(product_unscale)
     rows, words, site = tl.arange(0, TILE)[:, None], tl.arange(0, 8)[None, :], tl.load(site)
-    largest, sums = tl.zeros((TILE, 8), tl.float32), (tl.zeros((TILE // 16, 8, PART), tl.float32),) * PARTS
+    largest, sums = tl.zeros((TILE, 8), tl.float32), (tl.zeros((TILE // 16, 8, PART), tl.float32),) * 2
     done = lane  # with a count of its own, the epilogue waits for none of the next band's loads
     for band in tl.range(lane, BANDS, LANES, flatten=True):
         product, bits = tl.zeros((TILE, COLUMNS), tl.float32), tl.zeros((TILE, 8), tl.int32)
@@ -81,8 +75,8 @@ def relu_matmul(
         at_bits = ((done * ACROSS + start // COLUMNS).to(tl.int64) * TILE + rows) * 8 + words
         if BACKWARD:
             bits = tl.load(was_active + at_bits)
-        active, parts = tl.zeros((TILE, 8), tl.int32), _parts(product, PARTS)
-        for part in tl.static_range(PARTS):
+        active, parts = tl.zeros((TILE, 8), tl.int32), _halves(product)
+        for part in tl.static_range(2):
             x, places = parts[part] * factor, (part * PART // 8 + tl.arange(0, PART // 8))[None, :, None]
             if not BACKWARD:
                 x += tl.load(bias + start + part * PART + tl.arange(0, PART))[None, :] * KEEP_SCALE
@@ -97,7 +91,7 @@ def relu_matmul(
             x = tl.reshape(x, (TILE, PART))
             if BACKWARD:
                 added = sums[0] + tl.sum(tl.reshape(x, (TILE // 16, 2, 8, PART)), 1)  # a thread's own two tokens
-                sums = sums[1:] + (added,)  # noqa: RUF005 (Triton has no star)
+                sums = sums[1], added
             narrow = (x * scale).to(outputs.dtype)
             outputs.store([done * TILE, start + part * PART], narrow)
             if IN_FP8:
@@ -106,7 +100,7 @@ def relu_matmul(
             tl.store(rest + at_bits, active)
         done += LANES
     if BACKWARD:
-        for part in tl.static_range(PARTS):
+        for part in tl.static_range(2):
             tl.store(rest + lane * SIZE + start + part * PART + tl.arange(0, PART), tl.sum(tl.sum(sums[part], 1), 0))
     if IN_FP8:
         tl.store(partial_largest + tl.program_id(0), tl.max(tl.max(largest, 1)))
