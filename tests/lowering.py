@@ -37,13 +37,16 @@ GEMMA += ("model.head_size=256", "model.qk_norm=true", "model.output_norm=true",
 GEMMA += ("model.full_attention_layers=[1]", "data.max_length=4096")
 OF_GEMMA = {"long_attention_forward": 2, "long_attention_backward": 2, "add_norm_forward": 9, "add_norm_backward": 9}
 VARIANTS["gemma"] = (GEMMA, IN_BLOCKS | SMOOTH | TURNS | OF_GEMMA)
+ADAPTERS = {"merge_adapter": 20, "adapter_products": 11, "add_norm_backward": 5}
+VARIANTS["lora"] = (("train.lora.rank=16",), ADAPTERS)
+EPILOGUES = {"relu_forward": 0, "relu_backward": 0, "relu_matmul": 4}
 IN_FP8 = {"gemma": {"quantize_both_ways": 20, "transpose_fp8": 3}}
 MOST_SHARED_BYTES = 99 * 2**10  # of a block, on sm_86
 
 
 def lowered(backend, precision, capability, *settings):
     config = load_config(["transformer_big.yml"], ["model.encoder_layers=1", "model.decoder_layers=1", *settings])
-    gpu_query = GpuQuery([GpuInfo(0, "", "", capability)], driver_cuda="13.0")
+    gpu_query = GpuQuery([GpuInfo(0, "", "", capability, cores=132 * 128)], driver_cuda="13.0")
     kernels = choose_kernels(config, Runtime(backend, "gpu", 1, precision, True, True), gpu_query)
     engine = open_engine(Runtime(backend, "cpu", 1, precision, True, True))
     from tfmp.tasks.seq2seq.task import Seq2SeqTask
@@ -90,10 +93,11 @@ def compile_with_the_options_of_several_gpus(backend):
 def main(backend, *cases):
     """A case is a precision and a compute capability, as in bf16:9.0, and may end in a variant, as in bf16:9.0:t5."""
     variants = ("bf16:9.0:t5", "bf16:8.0:long", "bf16:9.0:rotary", "bf16:8.0:long_rotary", "bf16:8.6:gemma")
-    for case in cases or ("bf16:9.0", "fp8:9.0", "bf16:8.0", *variants):
+    for case in cases or ("bf16:9.0", "fp8:9.0", "bf16:8.0", "bf16:8.6:lora", *variants):
         precision, capability, variant = f"{case}:".split(":")[:3]
         settings, changed_launches = VARIANTS[variant]
         changed_launches = changed_launches | (IN_FP8.get(variant, {}) if precision == "fp8" else {})
+        changed_launches |= EPILOGUES if capability == "9.0" and variant in ("", "rotary") else {}
         text = lowered(backend, precision, tuple(map(int, capability.split("."))), *settings)
         launches = Counter(re.findall(r"__gpu\$xla\.gpu\.ptx.*?\{name = (?:\\22|\\?\")(\w+)", text))
         assert launches == Counter(LAUNCHES | MORE_LAUNCHES[precision] | changed_launches), launches

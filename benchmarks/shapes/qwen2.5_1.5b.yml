@@ -13,3 +13,4 @@ model:
 train:
   batch_tokens: 16384
   label_smoothing: 0
+  fp8_output_layer: true  # only with --precision fp8

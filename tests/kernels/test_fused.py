@@ -363,6 +363,19 @@ def test_an_fp8_dense_layer_alone_takes_a_matrix_and_needs_no_other_fused_operat
     assert 1e-3 < max(relative_error(got, wanted) for got, wanted in zip(ours, theirs, strict=True)) < 0.1
 
 
+def test_the_tokens_weight_is_not_rounded_with_the_fp8_gradient_of_the_logits(engine):
+    (hidden, table), labels = normal((1, 16, 16), (32, 16)), np.arange(16, dtype=np.int32)[None]
+
+    def gradient(weight):
+        def function(hidden, table, amax):
+            kernels, weights = fused().in_fp8(AmaxHistory(amax, ["output"])), ops.full((1, 16), weight)
+            return kernels.loss(hidden, OutputWeights(table, None, 32), labels, weights, 0.0)
+
+        return values_and_gradients(engine, function, (hidden, table, np.full(3, 4, np.float32)))[1] / weight
+
+    assert relative_error(gradient(1.12), gradient(1.0)) < 1e-5
+
+
 def fused_step(engine, precision, *overrides, operations=(), stored=None):
     step, runtime = make_step(engine, *overrides), replace(engine.runtime, precision=precision)
     step.task = make_task(runtime, *overrides)

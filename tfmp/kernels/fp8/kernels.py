@@ -140,13 +140,15 @@ class Fp8Kernels(FusedKernels):
             table = _as_held(table, output.is_frozen, dtype)
             x, weight = self._quantize(hidden, INPUT, amax, entry), self._quantize(table, WEIGHT, amax, entry)
             logits = _plus(_matmul(x.plain, weight.plain, x.unscale, dtype), bias)
-            fp8 = Fp8Outputs(amax, GRADIENT, (entry,))
-            launch = loss.forward_and_backward(logits, targets[0], targets[1], vocab_size, smoothing, fp8)
+            fp8, excess = Fp8Outputs(amax, GRADIENT, (entry,)), _over_a_power_of_two(ops.max(targets[1]), dtype)
+            launch = loss.forward_and_backward(logits, targets[0], targets[1] / excess, vocab_size, smoothing, fp8)
             losses, d_logits = self._launch(launch)
-            return (ops.sum(losses),), (x._replace(plain=None), weight._replace(plain=None), d_logits, amax)
+            saved = x._replace(plain=None), weight._replace(plain=None), d_logits, amax, excess
+            return (ops.sum(losses) * excess,), saved
 
         def backward(saved: Any, upstream: Tensor) -> Any:
-            x, weight, d_logits, amax = saved
+            x, weight, d_logits, amax, excess = saved
+            upstream = upstream * excess
             gradient = self._both_layouts(d_logits, GRADIENT, amax, entry, True, is_biased)
             # Exact, or the label's one large term would swallow the other tokens' many small ones.
             d_hidden = _matmul(gradient.plain, weight.transposed, weight.unscale * upstream, dtype, exact=True)
@@ -175,6 +177,12 @@ class Fp8Kernels(FusedKernels):
 
 def _for_the_way_back(x: Quantized, weight: Quantized) -> tuple[Quantized, Quantized]:
     return x._replace(plain=None), weight._replace(transposed=None)
+
+
+def _over_a_power_of_two(weight: Tensor, dtype: str) -> Tensor:
+    """Many tokens' largest gradient is just their weight, which fp8 would round the same way for all, by up to 11%."""
+    ratio = ops.where(weight > 0, weight / ops.power(2.0, ops.round(ops.log2(weight))), 1.0)
+    return to_float32(bridge.optimization_barrier(ops.cast(ratio, dtype))[0])  # as the matmuls will round it
 
 
 def _as_held(weight: Tensor, is_frozen: bool, dtype: str) -> Tensor:

@@ -22,9 +22,8 @@ def merge_adapter(
     ranks = tl.arange(0, RANKS)
     left = tl.load(down + rows * RANK + ranks[None, :], (rows < INPUTS) & (ranks[None, :] < RANK), 0.0)
     right = tl.load(up + ranks[:, None] * SIZE + columns, (ranks[:, None] < RANK) & (columns < SIZE), 0.0)
-    tl.store(
-        merged + at, (tl.load(matrix + at, inside, 0.0).to(tl.float32) + tl.dot(left, right)).to(left.dtype), inside
-    )
+    total = tl.load(matrix + at, inside, 0.0).to(tl.float32) + tl.dot(left, right)
+    tl.store(merged + at, total.to(left.dtype), inside)
 
 
 @triton.jit
@@ -50,7 +49,8 @@ def adapter_products(
 
 def merge(matrix: Tensor, down: Tensor, up: Tensor, after: Tensor) -> Launch:
     """`matrix + down @ up`. XLA would make every layer's at the step's start, so it is told that `after` is read."""
-    (inputs, size), (bands, across) = matrix.shape, grid_of(*matrix.shape, MERGING_TILING)
+    inputs, size = matrix.shape
+    bands, across = grid_of(inputs, size, MERGING_TILING)
     constants = {"INPUTS": inputs, "SIZE": size, **_ranks(up), **MERGING_TILING}
     return Launch(merge_adapter, bands * across, (matrix, down, up, after), (like(matrix),), constants)
 

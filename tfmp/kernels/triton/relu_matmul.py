@@ -42,21 +42,21 @@ def relu_matmul(
 ) -> None:  # fmt: skip
     IN_FP8: tl.constexpr = output.dtype.element_ty.is_fp8()
     STEP: tl.constexpr = 128 if IN_FP8 else 64
-    PART: tl.constexpr = COLUMNS // 2
+    HALF: tl.constexpr = COLUMNS // 2
     ACROSS: tl.constexpr = SIZE // COLUMNS
     BANDS: tl.constexpr = (TOKENS + TILE - 1) // TILE
     BITS_A_STEP: tl.constexpr = (32 * STEP + INPUTS - 1) // INPUTS
     lane, start = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * COLUMNS
-    sources, outputs = _descriptor(source, TOKENS, INPUTS, TILE, STEP), _descriptor(output, TOKENS, SIZE, TILE, PART)
+    sources, outputs = _descriptor(source, TOKENS, INPUTS, TILE, STEP), _descriptor(output, TOKENS, SIZE, TILE, HALF)
     if IN_FP8 or BACKWARD:
         weights = _descriptor(matrix, SIZE, INPUTS, COLUMNS, STEP)
     else:
         weights = _descriptor(matrix, INPUTS, SIZE, STEP, COLUMNS)
     scale, factor = scale_for(output, amax, entries), KEEP_SCALE
     if IN_FP8:
-        transposes, factor = _descriptor(transposed, SIZE, TOKENS, PART, TILE), factor * tl.load(product_unscale)
+        transposes, factor = _descriptor(transposed, SIZE, TOKENS, HALF, TILE), factor * tl.load(product_unscale)
     rows, words, site = tl.arange(0, TILE)[:, None], tl.arange(0, 8)[None, :], tl.load(site)
-    largest, sums = tl.zeros((TILE, 8), tl.float32), (tl.zeros((TILE // 16, 8, PART), tl.float32),) * 2
+    largest, sums = tl.zeros((TILE, 8), tl.float32), (tl.zeros((TILE // 16, 8, HALF), tl.float32),) * 2
     done = lane  # with a count of its own, the epilogue waits for none of the next band's loads
     for band in tl.range(lane, BANDS, LANES, flatten=True):
         product, bits = tl.zeros((TILE, COLUMNS), tl.float32), tl.zeros((TILE, 8), tl.int32)
@@ -77,31 +77,31 @@ def relu_matmul(
             bits = tl.load(was_active + at_bits)
         active, parts = tl.zeros((TILE, 8), tl.int32), _halves(product)
         for part in tl.static_range(2):
-            x, places = parts[part] * factor, (part * PART // 8 + tl.arange(0, PART // 8))[None, :, None]
+            x, places = parts[part] * factor, (part * HALF // 8 + tl.arange(0, HALF // 8))[None, :, None]
             if not BACKWARD:
-                x += tl.load(bias + start + part * PART + tl.arange(0, PART))[None, :] * KEEP_SCALE
+                x += tl.load(bias + start + part * HALF + tl.arange(0, HALF))[None, :] * KEEP_SCALE
                 x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
-            x = tl.reshape(x, (TILE, PART // 8, 8))
+            x = tl.reshape(x, (TILE, HALF // 8, 8))
             if BACKWARD or THRESHOLD:
                 x = tl.where(bits[:, None, :] & (1 << places) == 0, 0.0, x)
             if not BACKWARD:
                 active += tl.sum(tl.minimum(x.to(tl.int32, bitcast=True), 1) << places, 1)
             if IN_FP8:
                 largest = tl.maximum(largest, tl.where(done * TILE + rows < TOKENS, tl.max(tl.abs(x), 1), 0.0))
-            x = tl.reshape(x, (TILE, PART))
+            x = tl.reshape(x, (TILE, HALF))
             if BACKWARD:
-                added = sums[0] + tl.sum(tl.reshape(x, (TILE // 16, 2, 8, PART)), 1)  # a thread's own two tokens
+                added = sums[0] + tl.sum(tl.reshape(x, (TILE // 16, 2, 8, HALF)), 1)  # a thread's own two tokens
                 sums = sums[1], added
             narrow = (x * scale).to(outputs.dtype)
-            outputs.store([done * TILE, start + part * PART], narrow)
+            outputs.store([done * TILE, start + part * HALF], narrow)
             if IN_FP8:
-                transposes.store([start + part * PART, done * TILE], tl.trans(narrow))
+                transposes.store([start + part * HALF, done * TILE], tl.trans(narrow))
         if not BACKWARD:
             tl.store(rest + at_bits, active)
         done += LANES
     if BACKWARD:
         for part in tl.static_range(2):
-            tl.store(rest + lane * SIZE + start + part * PART + tl.arange(0, PART), tl.sum(tl.sum(sums[part], 1), 0))
+            tl.store(rest + lane * SIZE + start + part * HALF + tl.arange(0, HALF), tl.sum(tl.sum(sums[part], 1), 0))
     if IN_FP8:
         tl.store(partial_largest + tl.program_id(0), tl.max(tl.max(largest, 1)))
         if tl.program_id(0) == 0:
