@@ -1,4 +1,4 @@
-# Multi30k English-German in a fifth of multi30k.yml's steps. Fetch the corpus with scripts/fetch_multi30k.py.
+# Multi30k English-German in a third of multi30k.yml's steps. Fetch the corpus with scripts/fetch_multi30k.py.
 # A much smaller step would save little time on an H100, because the host could not launch it any faster.
 model_dir: runs/multi30k_quick
 data:
@@ -19,18 +19,16 @@ model:
   attention_dropout: 0.1
   ffn_dropout: 0.1
 optimizer:
-  name: muon
   learning_rate: 4e-3
-  muon_rate_factor: 1
-  warmup_steps: 100
+  warmup_steps: 300
   decay: cosine
   weight_decay: 0.3
 train:
   batch_tokens: 10240
   rdrop_weight: 1  # so small a corpus overfits, and this helps more than a larger batch or a wider model does
-  max_steps: 1600
+  max_steps: 2600
   log_every: 200
-  eval_every: 800
+  eval_every: 1300
 decoding:
   beam_size: 5
   length_penalty: 1.5  # at 1, its translations of val are 3% shorter than the references
