@@ -46,3 +46,10 @@ def test_rows_are_full_and_few_positions_but_the_targets_get_logits():
     rows = RowStream(dataset, 1, Cursor()).take(500)
     assert np.mean(rows[:, Plane.SOURCE_SEGMENTS] > 0) > 0.97
     assert np.mean(rows[:, Plane.TARGET_SEGMENTS, : dataset.target_capacity] > 0) > 0.85
+
+
+def test_no_logits_are_spare_where_no_row_could_use_them():
+    sides = [Sentences.from_lists([[5] * length] * 8) for length in (129, 128)]
+    assert (
+        Dataset(TokenizedCorpus(*sides, (Part(8),)), DataConfig(max_length=256), is_joined=True).target_capacity == 128
+    )

@@ -19,7 +19,10 @@ pytestmark = pytest.mark.framework
 @pytest.mark.slow("jax")
 @pytest.mark.parametrize(
     "cases",
-    [("bf16:9.0", "fp8:9.0"), pytest.param(("bf16:9.0:t5", "bf16:8.6:gemma", "fp8:9.0:gemma", "bf16:8.6:lora"), marks=pytest.mark.slow)],
+    [
+        ("bf16:9.0", "fp8:9.0"),
+        pytest.param(("bf16:9.0:t5", "bf16:8.6:gemma", "fp8:9.0:gemma", "bf16:8.6:lora"), marks=pytest.mark.slow),
+    ],
 )
 def test_every_kernel_compiles_once_and_the_whole_step_lowers(backend, tmp_path, cases):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

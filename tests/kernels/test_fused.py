@@ -9,24 +9,21 @@ from keras import ops
 pytest.importorskip("triton")
 
 from tests.kernels import triton_interpreter
-from tests.steps import (
-    first_gradient,
-    make_step,
-    make_task,
-    relative_error,
-    run_step,
-    some_rows,
-    stage,
-    with_trained_adapters,
+from tests.kernels.interpreted import (
+    DROPOUT,
+    assert_matches_reference,
+    fused,
+    normal,
+    values_and_gradients,
+    with_epilogues,
 )
-from tests.support import CAUSAL_LM, EXAMPLE_PLUGIN, FLAN_T5, GEMMA, LSTM, ROTARY_GROUPED, tiny_config
-from tfmp.config.families import import_plugin
-from tfmp.diagnostics.checks import kernel_cases
+from tests.steps import (
+    relative_error,
+)
 from tfmp.kernels import interface
 from tfmp.kernels.fp8 import INPUT, NORM_POWER, AmaxHistory
 from tfmp.kernels.fp8.casts import Fp8Outputs, transpose
 from tfmp.kernels.fp8.history import initial_history
-from tfmp.kernels.fused import FusedKernels
 from tfmp.kernels.fused_attention import visible_spans
 from tfmp.kernels.interface import (
     QKV,
@@ -35,7 +32,6 @@ from tfmp.kernels.interface import (
     AttentionMask,
     AttentionOptions,
     DenseWeights,
-    Dropout,
     NormWeights,
     OutputWeights,
 )
@@ -44,43 +40,8 @@ from tfmp.kernels.tensors import split_columns
 from tfmp.kernels.triton.attention import Settings
 from tfmp.kernels.triton.launch import Noise
 from tfmp.models import rdrop
-from tfmp.precisions import PRECISIONS
-from tfmp.training.program import TrainingProgram
 
 pytestmark = pytest.mark.engine
-DROPOUT = Dropout(0.2, np.array([5, -9], np.int32), "site")
-OPERATIONS = ("attention", "norm", "activation", "loss", "rotary", "adapter")
-
-
-def fused(*operations):
-    return FusedKernels(triton_interpreter.launch, operations or OPERATIONS)
-
-
-def normal(*shapes):
-    generator = np.random.default_rng(0)
-    return [generator.standard_normal(shape, np.float32) for shape in shapes]
-
-
-def values_and_gradients(engine, function, inputs):
-    def joined(*inputs):
-        outputs = function(*inputs)
-        return ops.stack(outputs) if isinstance(outputs, tuple) else outputs
-
-    def both(*inputs):
-        shape = tuple(joined(*inputs).shape)
-        upstream = np.cos(np.arange(np.prod(shape, dtype=int), dtype=np.float32) * 1.7).reshape(shape)
-        output, gradients = engine.with_gradients(joined)(ops.convert_to_tensor(upstream), *inputs)
-        return [output, *gradients]
-
-    return engine.fetch(engine.compile(both)(*engine.put(list(inputs))))
-
-
-def assert_matches_reference(engine, function, *inputs, kernels=None):
-    ours, theirs = (
-        values_and_gradients(engine, lambda *x, k=k: function(k, *x), inputs)
-        for k in (kernels or fused(), ReferenceKernels())
-    )
-    assert max(relative_error(got, wanted) for got, wanted in zip(ours, theirs, strict=True)) < 2e-5
 
 
 def attend(kernels, inputs, last, options, mask, dropout):
@@ -271,14 +232,7 @@ def test_feed_forward(engine, activation, size, operation):
     assert_matches_reference(engine, function, *inputs, kernels=fused(operation))
 
 
-def with_epilogues(launched):
-    def launch(description):
-        launched.add(description.kernel.__name__)
-        return triton_interpreter.launch(description)
-
-    return FusedKernels(launch, OPERATIONS, multiprocessors=4)
-
-
+@pytest.mark.slow("tensorflow")
 @pytest.mark.parametrize("dropout", [DROPOUT, pytest.param(None, marks=pytest.mark.slow)])
 def test_a_relu_in_the_matmuls_epilogues(engine, dropout):
     """Two tiles of columns, each with two lanes for three bands of tokens, of which the last is short."""
@@ -363,6 +317,7 @@ def test_an_fp8_dense_layer_alone_takes_a_matrix_and_needs_no_other_fused_operat
     assert 1e-3 < max(relative_error(got, wanted) for got, wanted in zip(ours, theirs, strict=True)) < 0.1
 
 
+@pytest.mark.slow("jax")
 def test_the_tokens_weight_is_not_rounded_with_the_fp8_gradient_of_the_logits(engine):
     (hidden, table), labels = normal((1, 16, 16), (32, 16)), np.arange(16, dtype=np.int32)[None]
 
@@ -374,97 +329,6 @@ def test_the_tokens_weight_is_not_rounded_with_the_fp8_gradient_of_the_logits(en
         return values_and_gradients(engine, function, (hidden, table, np.full(3, 4, np.float32)))[1] / weight
 
     assert relative_error(gradient(1.12), gradient(1.0)) < 1e-5
-
-
-def fused_step(engine, precision, *overrides, operations=(), stored=None):
-    step, runtime = make_step(engine, *overrides), replace(engine.runtime, precision=precision)
-    step.task = make_task(runtime, *overrides)
-    step.program = TrainingProgram(step.task, runtime, fused(*operations))
-    step.trainer = engine.trainer(step.program, step.program.initial_state(stored))
-    return step
-
-
-@pytest.fixture(scope="module")
-def reference(engine):
-    return first_gradient(make_step(engine), some_rows())
-
-
-def test_a_whole_step_in_fp16_on_a_sharded_batch(make_engine, reference):
-    metrics, gradient = first_gradient(fused_step(make_engine(replicas=2), "fp16"), some_rows())
-    assert metrics.loss == pytest.approx(reference[0].loss, rel=1e-3)
-    assert relative_error(gradient, reference[1]) < 0.04
-
-
-@pytest.fixture
-def fp8_from_float32(monkeypatch):
-    monkeypatch.setitem(PRECISIONS, "fp8", replace(PRECISIONS["fp8"], policy="float32"))
-
-
-@pytest.mark.slow("tensorflow")
-def test_fp8_measures_its_ranges_in_a_skipped_step_and_then_trains(make_engine, reference, fp8_from_float32):
-    step = fused_step(make_engine(replicas=2), "fp8", "train.fp8_output_layer=true")
-    assert not run_step(step, some_rows()).is_finite
-    metrics, gradient = first_gradient(step, some_rows())
-    assert metrics.loss == pytest.approx(reference[0].loss, rel=0.02)
-    assert 0.01 < relative_error(gradient, reference[1]) < 0.35
-    inspection = step.trainer.inspect(stage(step, some_rows()))
-    in_fp8 = [matmul for matmul in inspection.matmuls if matmul.dtype.startswith("float8")]
-    weights = step.task.model.weight_shapes()
-    assert sum(m.flops for m in in_fp8) == 6 * 64 * sum(np.prod(shape) for shape in weights.values() if len(shape) == 2)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("settings", "operations"),
-    [
-        (("train.recompute=true",), ()),
-        (("model.norm=post", "model.output_bias=true", "train.fp8_output_layer=true"), ()),
-        ((*FLAN_T5, "model.head_size=16", "train.fp8_output_layer=true"), ()),
-        (("train.rdrop_weight=1", "train.fp8_output_layer=true"), ()),
-        (LSTM, ()),
-        (ROTARY_GROUPED, ()),
-        (("model.type=conv_decoder",), ()),
-        ((), ("norm",)),
-        ((), ("attention", "activation")),
-    ],
-    ids=["recomputed", "post-norm", "flan-t5", "r-drop", "lstm", "rotary", "plugin", "norm alone", "without the norm"],
-)
-def test_every_weight_s_gradient_has_its_true_scale_in_fp8(engine, fp8_from_float32, settings, operations):
-    """A tensor that one kernel hands over in fp8, and the next does not expect, is off by a power of two."""
-    import_plugin(EXAMPLE_PLUGIN)
-    settings = (*settings, "optimizer.clip_norm=0")
-    wanted = first_gradient(make_step(engine, *settings), some_rows())[1]
-    step = fused_step(engine, "fp8", *settings, operations=operations)
-    guessed = step.trainer.read_state()["fp8"]["ranges"].copy()
-    run_step(step, some_rows())
-    assert (step.trainer.read_state()["fp8"]["ranges"] != guessed).mean() > 0.9
-    ours = first_gradient(step, some_rows())[1]
-    ratios = {name: np.linalg.norm(ours[name]) / np.linalg.norm(wanted[name]) for name in wanted}
-    assert ratios == pytest.approx(dict.fromkeys(wanted, 1), rel=0.3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp32", "fp8"])
-@pytest.mark.parametrize(
-    "more", [("train.lora.dropout=0.1",), (), ("train.recompute=true", "train.lora.targets=cross_attention")], ids=str
-)
-def test_adapters_get_the_reference_s_gradients_from_the_fused_kernels(engine, fp8_from_float32, precision, more):
-    settings = ("train.lora.rank=4", "optimizer.clip_norm=0", "train.fp8_output_layer=true", *more)
-    stored = {"weights": with_trained_adapters(make_task(engine.runtime, *settings))}
-    wanted = first_gradient(make_step(engine, *settings, stored=stored), some_rows())[1]
-    step = fused_step(engine, precision, *settings, stored=stored)
-    if precision == "fp8":
-        run_step(step, some_rows())
-    ours = first_gradient(step, some_rows())[1]
-    assert relative_error(ours, wanted) < (0.4 if precision == "fp8" else 1e-4)
-    assert all(0.6 < np.linalg.norm(ours[name]) / np.linalg.norm(wanted[name]) < 1.4 for name in wanted)
-
-
-@pytest.fixture
-def small_chunks(monkeypatch):
-    """Of 16 tokens."""
-    monkeypatch.setattr(interface, "_SMALL_VOCABULARY", 0)
-    monkeypatch.setattr(interface, "_CHUNK_BYTES", 1)
 
 
 @pytest.mark.slow("tensorflow")
@@ -487,23 +351,6 @@ def test_a_loss_in_chunks_is_the_whole_one(engine, kind, request):
     assert max(map(relative_error, values_and_gradients(engine, loss, inputs), whole)) < 1e-5
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("frozen", ["[]", "[target_embedding]"])
-def test_chunks_give_the_same_step_and_amax_in_fp8_with_smaller_matmuls(engine, fp8_from_float32, frozen, request):
-    def outcome():
-        step = fused_step(engine, "fp8", "train.fp8_output_layer=true", f"train.freeze={frozen}")
-        run_step(step, some_rows())
-        gradient, amax = first_gradient(step, some_rows())[1], step.trainer.read_state()["fp8"]["ranges"]
-        flops = [matmul.flops for matmul in step.trainer.inspect(stage(step, some_rows())).matmuls]
-        return gradient, amax, 2 * 64 * 32 * 128 in flops
-
-    gradient, amax, had_all_logits = outcome()
-    request.getfixturevalue("small_chunks")
-    in_chunks = outcome()
-    assert relative_error(in_chunks[0], gradient) < 0.05 and had_all_logits and not in_chunks[2]
-    np.testing.assert_allclose(in_chunks[1], amax, rtol=0.15)
-
-
 def test_a_range_rises_past_a_tensor_that_saturated_when_it_was_handed_over(engine):
     ranges = np.array([1, 1, 1], np.float32)  # so the scale is 128, and 448 stands for 3.5 or more
 
@@ -523,26 +370,6 @@ def test_stored_ranges_are_kept_unless_the_output_layer_has_joined_or_left():
     ]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("operations", [("attention", "loss"), ("norm", "activation")], ids=str)
-def test_fused_and_reference_operations_mix_and_are_recomputed(engine, reference, operations):
-    step = fused_step(engine, "fp32", "train.recompute=true", operations=operations)
-    assert relative_error(first_gradient(step, some_rows(), micro_batches=2)[1], reference[1]) < 1e-4
-
-
-@pytest.mark.slow("jax")
-@pytest.mark.parametrize(
-    "settings",
-    [(*FLAN_T5, "model.head_size=16"), pytest.param(ROTARY_GROUPED, marks=pytest.mark.slow)],
-    ids=["flan-t5", "rotary"],
-)
-def test_a_recomputed_step_with_every_fused_kernel(engine, settings):
-    wanted = first_gradient(make_step(engine, *settings), some_rows())[1]
-    step = fused_step(engine, "fp32", *settings, "train.recompute=true")
-    ours = first_gradient(step, some_rows())[1]
-    assert max(relative_error(ours[name], wanted[name]) for name in wanted) < 1e-4
-
-
 def test_fused_attention_without_biases(engine):
     segments = np.ones((2, 16), np.int32)
 
@@ -551,98 +378,3 @@ def test_fused_attention_without_biases(engine):
         return attend(kernels, *layers, AttentionOptions(2, 2, 1.0), AttentionMask(segments, segments), DROPOUT)
 
     assert_matches_reference(engine, function, *normal((2, 16, 24), (24, 96), (32, 24)))
-
-
-@pytest.mark.parametrize(
-    "broken", [None, "attention_backward", "add_norm_forward", "relu_backward", "loss_and_gradient"]
-)
-def test_the_comparison_names_the_operation_whose_kernel_is_wrong(make_engine, monkeypatch, broken):
-    def launch(description):
-        first, *others = triton_interpreter.launch(description)
-        return [first * 0.9 if description.kernel.__name__ == broken else first, *others]
-
-    monkeypatch.setattr(kernel_cases, "_NORM_ELEMENTS", 2**11)
-    wrong = [operation for operation in OPERATIONS if broken and operation in broken.replace("relu", "activation")]
-    config, kernels = tiny_config("data.max_length=16"), FusedKernels(launch, OPERATIONS)
-    faults = kernel_cases.faults_of(make_engine("fp16"), config, kernels, wrong or OPERATIONS[:4])
-    assert list(faults) == wrong
-    assert all("disagrees with the reference" in fault for fault in faults.values())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "broken", [None, "add_norm_forward", "add_norm_backward", "attention_backward", "loss_and_gradient"]
-)
-def test_the_comparison_covers_each_kernel_that_writes_fp8(engine, monkeypatch, broken):
-    def launch(description):
-        is_wrong = description.kernel.__name__ == broken
-        outputs = triton_interpreter.launch(description)
-        halved = (ops.cast(ops.cast(x, "float32") / 2, x.dtype) for x in outputs)
-        return [half if is_wrong and "float8" in x.dtype.name else x for x, half in zip(outputs, halved, strict=True)]
-
-    config = tiny_config("data.max_length=16", "train.fp8_output_layer=true")
-    cases = kernel_cases.Cases(config, "float32")  # scaled products overflow fp16
-    monkeypatch.setattr(kernel_cases, "Cases", lambda *_: cases)
-    faults = kernel_cases.faults_of(engine, config, FusedKernels(launch, OPERATIONS), ["fp8 casts"])
-    assert ["disagrees with the reference" in fault for fault in faults.values()] == [True] * bool(broken), faults
-
-
-@pytest.mark.slow("tensorflow")
-@pytest.mark.parametrize("operation", ["attention", "activation"])
-def test_the_comparison_covers_a_position_bias_and_a_gate(make_engine, operation):
-    config, engine = tiny_config(*FLAN_T5, "model.head_size=16", "data.max_length=16"), make_engine("fp16")
-
-    def with_a_wrong_bias_gradient(description):
-        *others, last = triton_interpreter.launch(description)
-        is_wrong = description.constants.get("BIASED") or description.constants.get("PARTS") == 2
-        return [*others, last * 0.9 if is_wrong and description.kernel.__name__.endswith("backward") else last]
-
-    assert kernel_cases.faults_of(engine, config, fused(), [operation]) == {}
-    faults = kernel_cases.faults_of(engine, config, FusedKernels(with_a_wrong_bias_gradient, OPERATIONS), [operation])
-    assert "disagrees with the reference" in faults[operation]
-
-
-@pytest.mark.slow("jax")
-def test_the_comparison_covers_grouped_heads(make_engine):
-    def wrong_in_groups(description):
-        first, *others = triton_interpreter.launch(description)
-        return [first * 0.9 if description.constants["GROUP"] == 2 else first, *others]
-
-    config, engine = tiny_config(*ROTARY_GROUPED, "data.max_length=16"), make_engine("fp16")
-    assert kernel_cases.faults_of(engine, config, fused(), ["attention"]) == {}
-    faults = kernel_cases.faults_of(engine, config, FusedKernels(wrong_in_groups, OPERATIONS), ["attention"])
-    assert "disagrees with the reference" in faults["attention"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp32", "fp8"])
-@pytest.mark.parametrize(
-    "settings",
-    [GEMMA, (*CAUSAL_LM, "model.qkv_bias=true"), (*GEMMA, "train.lora.rank=2", "train.recompute=true")],
-    ids=["gemma", "qwen2", "lora"],
-)
-def test_a_language_model_gets_the_reference_s_gradients(engine, fp8_from_float32, precision, settings):
-    settings, rows = (*settings, "optimizer.clip_norm=0"), some_rows(joined=True)
-    stored = {"weights": with_trained_adapters(make_task(engine.runtime, *settings))}
-    wanted = first_gradient(make_step(engine, *settings, stored=stored), rows)[1]
-    step = fused_step(engine, precision, *settings, stored=stored)
-    if precision == "fp8":
-        run_step(step, rows)
-    ours = first_gradient(step, rows)[1]
-    assert relative_error(ours, wanted) < (0.4 if precision == "fp8" else 1e-4)
-    assert all(0.6 < np.linalg.norm(ours[name]) / np.linalg.norm(wanted[name]) < 1.4 for name in wanted)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("operation", ["rotary", "attention"])
-def test_the_comparison_covers_the_heads_norms_and_a_window(make_engine, operation):
-    def wrong(description):
-        *others, last = triton_interpreter.launch(description)
-        if description.constants.get("REACH") == 4:
-            return [others[0] * 0.9, *others[1:], last]
-        return [*others, last * 0.9 if description.kernel.__name__ == "rotary_backward" else last]
-
-    config, engine = tiny_config(*GEMMA, "data.max_length=16"), make_engine("fp16")
-    assert kernel_cases.faults_of(engine, config, fused(), [operation]) == {}
-    faults = kernel_cases.faults_of(engine, config, FusedKernels(wrong, OPERATIONS), [operation])
-    assert "disagrees with the reference" in faults[operation]

@@ -54,6 +54,20 @@ def test_what_stops_them_all_is_said_or_refused(runtime, gpu_query, reason):
         choose_kernels(tiny_config("train.kernels=fused"), runtime, gpu_query)
 
 
+@pytest.mark.parametrize(
+    ("capability", "replicas", "settings", "count"),
+    [((9, 0), 1, (), 114), ((8, 9), 1, (), None), ((9, 0), 2, (), None), ((9, 0), 1, ("train.lora=true",), None)],
+)
+def test_epilogues_are_for_one_hopper_gpu_with_no_adapters(capability, replicas, settings, count):
+    gpu_query, runtime = gpu_query_of("GPU", capability, cores=14_592), replace(BF16, replicas=replicas)
+    assert choose_kernels(tiny_config(*settings), runtime, gpu_query).multiprocessors == count
+
+
+@pytest.mark.parametrize(("runtime", "dropout", "merges"), [(BF16, 0, True), (BF16, 0.1, False), (FP8, 0, False)])
+def test_adapters_are_merged_in_16_bits_without_their_dropout(runtime, dropout, merges):
+    assert ("adapter" in choose_kernels(tiny_config(f"train.lora.dropout={dropout}"), runtime, H100).fused) == merges
+
+
 def test_without_triton_the_log_names_the_install_and_fp8_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     assert "pip install '.[cuda]'" in str(choose_kernels(tiny_config(), BF16, H100))

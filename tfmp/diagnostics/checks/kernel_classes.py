@@ -14,7 +14,7 @@ _KNOWN_NAMES = (
     (
         "tensor cores",
         r"^((long_)?attention_(forward|backward)|relu_matmul|merge_adapter|adapter_products)$",
-    ),  # these two are tfmp's fused kernels
+    ),  # tfmp's own
     (
         "memory-bound",
         r"^((add_norm|relu|rotary|smooth)_(forward|backward)|loss_and_gradient|quantize_both_ways|transpose_fp8)$",

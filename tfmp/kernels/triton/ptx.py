@@ -1,6 +1,8 @@
 """Compiles a launch to what XLA's PTX custom call takes. It needs no GPU, and keeps its results in the cache."""
 
+import atexit
 import functools
+import gc
 import json
 import re
 from contextlib import suppress
@@ -55,6 +57,7 @@ def _compiled(kernel: Any, dtypes: tuple[str, ...], constants: tuple[Any, ...], 
     memo = cache_root() / "kernels" / f"{kernel.__name__}-{key}.json"
     with suppress(OSError, ValueError, TypeError):
         return Compiled(**json.loads(memo.read_text()))
+    atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked, at length
     compiled = _compile(kernel, dtypes, dict(constants), target)
     write_atomically(memo, json.dumps(compiled._asdict()))
     return compiled
