@@ -63,9 +63,12 @@ def test_epilogues_are_for_one_hopper_gpu_with_no_adapters(capability, replicas,
     assert choose_kernels(tiny_config(*settings), runtime, gpu_query).multiprocessors == count
 
 
-@pytest.mark.parametrize(("runtime", "dropout", "merges"), [(BF16, 0, True), (BF16, 0.1, False), (FP8, 0, False)])
-def test_adapters_are_merged_in_16_bits_without_their_dropout(runtime, dropout, merges):
-    assert ("adapter" in choose_kernels(tiny_config(f"train.lora.dropout={dropout}"), runtime, H100).fused) == merges
+@pytest.mark.parametrize(
+    ("runtime", "setting", "merges"),
+    [(BF16, "rank=64", True), (BF16, "rank=65", False), (BF16, "dropout=0.1", False), (FP8, "rank=8", False)],
+)
+def test_small_adapters_are_merged_in_16_bits_unless_they_have_dropout(runtime, setting, merges):
+    assert ("adapter" in choose_kernels(tiny_config(f"train.lora.{setting}"), runtime, H100).fused) == merges
 
 
 def test_without_triton_the_log_names_the_install_and_fp8_is_refused(monkeypatch):

@@ -16,6 +16,7 @@ Tensor = Any
 # The dropout hash's odd constants with well-mixed bits: 2^32 over the golden ratio, and Chris Wellons's lowbias32 pair.
 SPREAD, MIX_1, MIX_2 = 0x9E3779B9, 0x7FEB352D, 0x846CA68B
 WIDEST_HASHED_ROW = 128  # in wider ones, a hash for each query and key would cost more than all else in attention
+LARGEST_MERGED_RANK = 64  # of a layer's adapters together; with more, their partial sums weigh as much as a pass
 _SMALL_VOCABULARY, _CHUNK_BYTES = 2**16, 2**30
 
 

@@ -10,16 +10,17 @@ from typing import Any
 from keras import ops
 
 from tfmp.kernels.bridges import bridge
-from tfmp.kernels.interface import Adapter, Tensor
+from tfmp.kernels.interface import LARGEST_MERGED_RANK, Adapter, Tensor
 from tfmp.kernels.tensors import flatten_rows, to_float32
-from tfmp.kernels.triton.adapter import LARGEST_RANK, merge, products
+from tfmp.kernels.triton.adapter import merge, products
 from tfmp.kernels.triton.launch import Launcher
 
 
 def is_worth_merging(x: Tensor, adapter: Adapter) -> bool:
     """Merging takes two passes over the matrix, and saves one over its input and one over its output."""
     (inputs, rank), outputs, tokens = adapter.down.shape, adapter.up.shape[1], math.prod(x.shape[:-1])
-    return not adapter.dropout_rate and rank <= LARGEST_RANK and tokens * (inputs + outputs) > 2 * inputs * outputs
+    can_merge = not adapter.dropout_rate and rank <= LARGEST_MERGED_RANK
+    return can_merge and tokens * (inputs + outputs) > 2 * inputs * outputs
 
 
 def project_merged(launch: Launcher, x: Tensor, kernel: Tensor, adapter: Adapter) -> Tensor:

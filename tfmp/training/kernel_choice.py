@@ -11,7 +11,7 @@ from tfmp.engines.runtime import Runtime
 from tfmp.errors import InputError
 from tfmp.frameworks import gpu_install, release
 from tfmp.hardware.nvml import GpuQuery, cuda_driver_version
-from tfmp.kernels.interface import Kernels
+from tfmp.kernels.interface import LARGEST_MERGED_RANK, Kernels
 from tfmp.kernels.target import Target
 from tfmp.models.blocks import layer_sizes
 
@@ -77,7 +77,8 @@ def choose_kernels(config: Config, runtime: Runtime, gpu_query: GpuQuery) -> Ker
         operations.remove("activation")
     if config.model.rotary_theta:
         operations.append("rotary")
-    if (lora := config.train.lora) and not lora.dropout and runtime.precision != "fp8":
+    lora = config.train.lora
+    if lora and not lora.dropout and lora.rank <= LARGEST_MERGED_RANK and runtime.precision != "fp8":
         operations.append("adapter")
     capabilities = visible_capabilities(gpu_query)[: runtime.replicas] if runtime.device == "gpu" else []
     is_required = config.train.kernels == "fused"

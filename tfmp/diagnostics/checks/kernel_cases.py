@@ -16,6 +16,7 @@ from tfmp.errors import OutOfMemoryError
 from tfmp.kernels.fp8 import OUTPUT_LAYER, AmaxHistory, Neighbours
 from tfmp.kernels.fused import FusedKernels
 from tfmp.kernels.interface import (
+    LARGEST_MERGED_RANK,
     QKV,
     RELU,
     Activation,
@@ -133,7 +134,8 @@ class Cases:
     def _adapter(self) -> Case:
         """On the matrix of the queries, keys and values, whose three adapters are one. A few inputs are enough."""
         assert self._config.train.lora is not None
-        outputs, rank = self._model.attention_size + 2 * self._model.key_size, 3 * self._config.train.lora.rank
+        outputs = self._model.attention_size + 2 * self._model.key_size
+        rank = min(3 * self._config.train.lora.rank, LARGEST_MERGED_RANK)
         shape, kernel = (1, 2048, 64), self._normal(64, outputs, scale=1 / 8)
 
         def function(kernels: Kernels, x: Tensor, down: Tensor, up: Tensor) -> Tensor:

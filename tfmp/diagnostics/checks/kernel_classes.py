@@ -11,10 +11,8 @@ CLASSES = ("tensor cores", "other matmuls", "memory-bound", "communication", "id
 # In order. Names mislead: `sm80_xmma_gemm_f32f32_..._ffma` has "xmma" in it and uses no tensor core.
 _KNOWN_NAMES = (
     ("communication", r"nccl|MemcpyP2P|MemcpyPtoP"),
-    (
-        "tensor cores",
-        r"^((long_)?attention_(forward|backward)|relu_matmul|merge_adapter|adapter_products)$",
-    ),  # tfmp's own
+    # These two are tfmp's fused kernels.
+    ("tensor cores", r"^((long_)?attention_(forward|backward)|relu_matmul|merge_adapter|adapter_products)$"),
     (
         "memory-bound",
         r"^((add_norm|relu|rotary|smooth)_(forward|backward)|loss_and_gradient|quantize_both_ways|transpose_fp8)$",

@@ -1,7 +1,6 @@
 """Bias, ReLU and dropout in one pass each way, the bias's gradient included.
 
 The way back reads a bit for each element, which says whether it was active, and not the output itself.
-The matmul stays cuBLAS's: a Triton matmul with the activation inside saves only 0.6% of a step on an H100.
 """
 
 from dataclasses import dataclass

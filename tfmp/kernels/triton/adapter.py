@@ -6,7 +6,6 @@ import triton.language as tl
 from tfmp.kernels.interface import Tensor
 from tfmp.kernels.triton.launch import Launch, Shaped, grid_of, like, tile_of
 
-LARGEST_RANK = 64  # of all parts together; with more, the partial sums weigh as much as a second pass
 MERGING_TILING = {"TILE": 64, "COLUMNS": 128, "num_warps": 4}
 TILING = {"STEP": 64, "COLUMNS": 256, "num_warps": 8, "num_stages": 4}
 _PROGRAMS = 132  # one on each of an H100's multiprocessors
