@@ -39,14 +39,15 @@ OF_GEMMA = {"long_attention_forward": 2, "long_attention_backward": 2, "add_norm
 VARIANTS["gemma"] = (GEMMA, IN_BLOCKS | SMOOTH | TURNS | OF_GEMMA)
 ADAPTERS = {"merge_adapter": 20, "adapter_products": 11, "add_norm_backward": 5}
 VARIANTS["lora"] = (("train.lora.rank=16",), ADAPTERS)
+VARIANTS["old_driver"] = ((), {})
 EPILOGUES = {"relu_forward": 0, "relu_backward": 0, "relu_matmul": 4}
 IN_FP8 = {"gemma": {"quantize_both_ways": 20, "transpose_fp8": 3}}
 MOST_SHARED_BYTES = 99 * 2**10  # of a block, on sm_86
 
 
-def lowered(backend, precision, capability, *settings):
+def lowered(backend, precision, capability, driver_cuda, *settings):
     config = load_config(["transformer_big.yml"], ["model.encoder_layers=1", "model.decoder_layers=1", *settings])
-    gpu_query = GpuQuery([GpuInfo(0, "", "", capability, cores=132 * 128)], driver_cuda="13.0")
+    gpu_query = GpuQuery([GpuInfo(0, "", "", capability, cores=132 * 128)], driver_cuda=driver_cuda)
     kernels = choose_kernels(config, Runtime(backend, "gpu", 1, precision, True, True), gpu_query)
     engine = open_engine(Runtime(backend, "cpu", 1, precision, True, True))
     from tfmp.tasks.seq2seq.task import Seq2SeqTask
@@ -97,8 +98,9 @@ def main(backend, *cases):
         precision, capability, variant = f"{case}:".split(":")[:3]
         settings, changed_launches = VARIANTS[variant]
         changed_launches = changed_launches | (IN_FP8.get(variant, {}) if precision == "fp8" else {})
+        driver_cuda = "12.0" if variant in ("old_driver", "t5", "lora") else "13.0"
         changed_launches |= EPILOGUES if capability == "9.0" and variant in ("", "rotary") else {}
-        text = lowered(backend, precision, tuple(map(int, capability.split("."))), *settings)
+        text = lowered(backend, precision, tuple(map(int, capability.split("."))), driver_cuda, *settings)
         launches = Counter(re.findall(r"__gpu\$xla\.gpu\.ptx.*?\{name = (?:\\22|\\?\")(\w+)", text))
         assert launches == Counter(LAUNCHES | MORE_LAUNCHES[precision] | changed_launches), launches
         shared = max(map(int, re.findall(r"shared_mem_bytes = (\d+)", text)))

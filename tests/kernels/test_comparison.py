@@ -54,7 +54,10 @@ def test_the_comparison_covers_each_kernel_that_writes_fp8(engine, monkeypatch, 
 @pytest.mark.slow("tensorflow")
 @pytest.mark.parametrize("operation", ["attention", "activation"])
 def test_the_comparison_covers_a_position_bias_and_a_gate(make_engine, operation):
-    config, engine = tiny_config(*FLAN_T5, "model.head_size=16", "data.max_length=16"), make_engine("fp16")
+    config, engine = (
+        tiny_config(*FLAN_T5, "model.head_size=16", "data.max_length=16", "model.bias=true"),
+        make_engine("fp16"),
+    )
 
     def with_a_wrong_bias_gradient(description):
         *others, last = triton_interpreter.launch(description)
@@ -95,21 +98,28 @@ def test_the_comparison_covers_the_heads_norms_and_a_window(make_engine, operati
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("broken", "operation", "settings"),
+    ("broken", "constants", "operation", "settings"),
     [
-        ("merge_adapter", "adapter", ("train.lora.rank=2",)),
-        ("adapter_products", "adapter", ("train.lora.rank=2",)),
-        ("relu_matmul", "activation", ("model.hidden_size=128", "model.ffn_size=256")),
+        ("merge_adapter", {"RANK": 2}, "adapter", ("train.lora.rank=2",)),
+        ("adapter_products", {"RANK": 6}, "adapter", ("train.lora.rank=2",)),
+        ("relu_matmul", {"TOKENS": 640, "LANES": 4}, "activation", ("model.hidden_size=128", "model.ffn_size=256")),
+        ("smooth_backward", {"BIASED": False}, "activation", FLAN_T5),
+        ("rotary_backward", {}, "fp8 casts", (*GEMMA, "data.max_length=16")),
     ],
 )
-def test_the_comparison_covers_adapters_and_epilogues(make_engine, broken, operation, settings):
+def test_the_comparison_covers_the_variants_that_a_step_runs(
+    engine, monkeypatch, broken, constants, operation, settings
+):
+    config, make_cases = tiny_config(*settings), kernel_cases.Cases
+    monkeypatch.setattr(kernel_cases, "Cases", lambda config, _, count: make_cases(config, "float32", count))
+
     def faults(factor):
         def launch(description):
             first, *others = triton_interpreter.launch(description)
-            return [first * factor if description.kernel.__name__ == broken else first, *others]
+            is_wrong = description.kernel.__name__ == broken and constants.items() <= description.constants.items()
+            return [ops.cast(ops.cast(first, "float32") * factor, first.dtype) if is_wrong else first, *others]
 
-        config, kernels = tiny_config(*settings), FusedKernels(launch, OPERATIONS, multiprocessors=4)
-        return kernel_cases.faults_of(make_engine("fp16"), config, kernels, [operation])
+        return kernel_cases.faults_of(engine, config, FusedKernels(launch, OPERATIONS, multiprocessors=4), [operation])
 
     assert faults(1) == {}
-    assert "disagrees with the reference" in faults(0.9)[operation]
+    assert "disagrees with the reference" in faults(0.5)[operation]

@@ -21,7 +21,10 @@ pytestmark = pytest.mark.framework
     "cases",
     [
         ("bf16:9.0", "fp8:9.0"),
-        pytest.param(("bf16:9.0:t5", "bf16:8.6:gemma", "fp8:9.0:gemma", "bf16:8.6:lora"), marks=pytest.mark.slow),
+        pytest.param(
+            ("bf16:9.0:t5", "bf16:8.6:gemma", "fp8:9.0:gemma", "bf16:8.6:lora", "fp8:9.0:old_driver"),
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_every_kernel_compiles_once_and_the_whole_step_lowers(backend, tmp_path, cases):

@@ -54,13 +54,14 @@ def test_what_stops_them_all_is_said_or_refused(runtime, gpu_query, reason):
         choose_kernels(tiny_config("train.kernels=fused"), runtime, gpu_query)
 
 
-@pytest.mark.parametrize(
-    ("capability", "replicas", "settings", "count"),
-    [((9, 0), 1, (), 114), ((8, 9), 1, (), None), ((9, 0), 2, (), None), ((9, 0), 1, ("train.lora=true",), None)],
-)
-def test_epilogues_are_for_one_hopper_gpu_with_no_adapters(capability, replicas, settings, count):
-    gpu_query, runtime = gpu_query_of("GPU", capability, cores=14_592), replace(BF16, replicas=replicas)
-    assert choose_kernels(tiny_config(*settings), runtime, gpu_query).multiprocessors == count
+def test_epilogues_are_for_one_hopper_gpu_with_a_recent_driver_and_no_adapters():
+    def multiprocessors(*settings, capability=(9, 0), driver="12.8", replicas=1):
+        gpu_query = replace(gpu_query_of("GPU", capability, cores=14_592), driver_cuda=driver)
+        return choose_kernels(tiny_config(*settings), replace(BF16, replicas=replicas), gpu_query).multiprocessors
+
+    assert multiprocessors() == 114
+    others = ({"capability": (8, 9)}, {"driver": "12.7"}, {"replicas": 2})
+    assert {multiprocessors("train.lora=true"), *(multiprocessors(**each) for each in others)} == {None}
 
 
 @pytest.mark.parametrize(

@@ -48,20 +48,17 @@ def launcher_for(target: Target) -> Launcher:
 
 
 class FusedKernels(ReferenceKernels):
-    """`operations` names those to fuse, of attention, rotary, norm, activation, loss and adapter.
-
-    With the count of a Hopper GPU's `multiprocessors`, a ReLU is the epilogue of the matmul before it.
-    """
+    """`operations` names those to fuse, of attention, rotary, norm, activation, loss and adapter."""
 
     leans_on_xla_fusion = False
 
     def __init__(self, launch: Launcher, operations: Collection[str], multiprocessors: int | None = None) -> None:
-        self._launch, self._operations, self._multiprocessors = launch, operations, multiprocessors
+        self._launch, self._operations, self.multiprocessors = launch, operations, multiprocessors
 
     def in_fp8(self, history: AmaxHistory) -> Kernels:
         from tfmp.kernels.fp8.kernels import Fp8Kernels  # which builds on this class
 
-        return Fp8Kernels(self._launch, self._operations, self._multiprocessors, history).with_row_keys(self.row_keys)
+        return Fp8Kernels(self._launch, self._operations, self.multiprocessors, history).with_row_keys(self.row_keys)
 
     def dense(self, x: Tensor, layer: DenseWeights, biased: bool = True) -> Tensor:
         if "adapter" not in self._operations or not layer.adapter or not is_worth_merging(x, layer.adapter):
@@ -192,7 +189,7 @@ class FusedKernels(ReferenceKernels):
     def _relu_matmul(
         self, x: Tensor, inner: DenseWeights, outer: DenseWeights, activation: Activation, noise: Noise
     ) -> ReluMatmul | None:
-        (hidden, size), count = inner.kernel.shape, self._multiprocessors
+        (hidden, size), count = inner.kernel.shape, self.multiprocessors
         is_plain = activation == RELU and not (inner.adapter or outer.adapter) and outer.kernel.shape[1] == hidden
         return (
             ReluMatmul(noise, x.shape[1], count) if count and is_plain and fits_epilogue(hidden, size, count) else None

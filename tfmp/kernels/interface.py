@@ -149,6 +149,7 @@ class Kernels(ABC):
     leans_on_xla_fusion: bool  # whether there are passes around the matmuls for XLA to fold into them
     amax_history: AmaxHistory | None = None  # set in fp8
     row_keys: Tensor | None = None  # for the adapters' dropout, which None turns off
+    multiprocessors: int | None = None  # of a Hopper GPU, where a ReLU is to be the epilogue of the matmul before it
 
     def with_row_keys(self, row_keys: Tensor | None) -> "Kernels":
         keyed = copy.copy(self)

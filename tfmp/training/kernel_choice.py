@@ -19,6 +19,7 @@ FP8_CASTS = "fp8 casts"  # the one operation with no reference
 
 _FIRST_CAPABILITY = (8, 0)
 _HOPPER, _HOPPER_CORES = (9, 0), 128  # in a multiprocessor
+_PTX_FOR_TMA = 86  # as Triton writes its bulk copies
 _OLDEST_TRITON = "3.7"
 _WIDEST_ROW = 4096  # the reference, with which the kernel is compared first, needs memory by the square of this
 _HEAD_SIZES = (16, 32, 64, 128, 256)
@@ -89,7 +90,8 @@ def choose_kernels(config: Config, runtime: Runtime, gpu_query: GpuQuery) -> Ker
     )
     choice = KernelChoice(tuple(operations), dict(config.model.unfused), target, is_required)
     # With several replicas, NCCL's kernels hold some of them. With LoRA, the step would not run what was compared.
-    if target.capability == _HOPPER and runtime.replicas == 1 and not lora and gpu_query.gpus:
+    has_tma = target.capability == _HOPPER and target.ptx_version >= _PTX_FOR_TMA
+    if has_tma and runtime.replicas == 1 and not lora and gpu_query.gpus:
         choice = replace(choice, multiprocessors=(gpu_query.gpus[0].cores or 0) // _HOPPER_CORES or None)
     return choice.without(_misfits(config))
 

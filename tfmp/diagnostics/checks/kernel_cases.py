@@ -32,6 +32,7 @@ from tfmp.kernels.interface import (
 )
 from tfmp.kernels.reference import ReferenceKernels
 from tfmp.kernels.tensors import to_float32
+from tfmp.kernels.triton.relu_matmul import fits_epilogue, tokens_a_round
 from tfmp.training.kernel_choice import FP8_CASTS, rows_compared, with_heads_compared
 
 # Relative errors. Rounding alone stays under half of these, and one wrong row or mask is far over them.
@@ -50,7 +51,8 @@ class Case:
 
 
 def faults_of(engine: Engine, config: Config, fused: Kernels, operations: Sequence[str]) -> dict[str, str]:
-    cases, faults = Cases(config, "float16" if engine.runtime.precision == "fp16" else "bfloat16"), {}
+    dtype = "float16" if engine.runtime.precision == "fp16" else "bfloat16"
+    cases, faults = Cases(config, dtype, fused.multiprocessors), {}
     for operation in operations:
         try:
             with engine.explaining_memory_errors("Free the GPU."):
@@ -93,18 +95,21 @@ def _in_fp8(
 
 
 class Cases:
-    def __init__(self, config: Config, dtype: str) -> None:
-        self._config, self._dtype = config, dtype
+    def __init__(self, config: Config, dtype: str, multiprocessors: int | None = None) -> None:
+        self._config, self._dtype, self._multiprocessors = config, dtype, multiprocessors
         self._model, self._width = config.model, config.data.max_length
         self._generator = np.random.default_rng(0)
 
     def of(self, operation: str) -> list[Case]:
         if operation == FP8_CASTS:
-            return [self._feed_forward(in_fp8=True), self._handovers()]
+            turned = [self._rotary(in_fp8=True)] if self._model.rotary_theta else []
+            return [self._feed_forward(in_fp8=True), self._handovers(), *turned]
+        if operation == "adapter" and (lora := self._config.train.lora):
+            return [self._adapter(parts * lora.rank) for parts in (1, 2, 3) if parts * lora.rank <= LARGEST_MERGED_RANK]
         builders = {"attention": self._attention, "norm": self._norm, "activation": self._feed_forward}
         if operation == "attention" and (window := getattr(self._model, "window", None)) and window < self._width:
             return [self._attention(), self._attention(window)]
-        return [(builders | {"rotary": self._rotary, "adapter": self._adapter}).get(operation, self._loss)()]
+        return [(builders | {"rotary": self._rotary}).get(operation, self._loss)()]
 
     def _normal(self, *shape: int, scale: float = 1.0) -> np.ndarray:
         return self._generator.standard_normal(shape, np.float32) * np.float32(scale)
@@ -116,26 +121,33 @@ class Cases:
     def _dropout(rate: float, rows: int) -> Dropout | None:
         return Dropout(rate, ops.arange(rows, dtype="int32") * 7919, "case") if rate else None
 
-    def _rotary(self) -> Case:
+    def _rotary(self, in_fp8: bool = False) -> Case:
+        """In fp8 it follows a dense layer, to which it hands its gradient."""
         model, generator = self._model, self._generator
         options = AttentionOptions(model.heads, model.key_value_heads, 1.0)
         shape = (1, self._width, model.attention_size + 2 * model.key_size)
         positions = generator.integers(self._width, size=shape[:2], dtype=np.int32)
         frequencies = generator.random(model.head_width // 2, np.float32)
 
-        def function(kernels: Kernels, x: Tensor, *gammas: Tensor) -> Tensor:
-            rotary = Rotary(frequencies, tuple(NormWeights(gamma, None, model.norm_epsilon) for gamma in gammas))
-            qkv = kernels.rotate(self._narrow(x), ops.convert_to_tensor(positions), rotary, options)
+        def function(kernels: Kernels, x: Tensor, *weights: Tensor) -> Tensor:
+            norms = tuple(NormWeights(gamma, None, model.norm_epsilon) for gamma in weights[in_fp8:])
+            turning = ops.convert_to_tensor(positions), Rotary(frequencies, norms), options
+            if in_fp8:
+                kernels = _in_fp8(kernels, np.array([8, 1, 32], np.float32), ["qkv"])
+                qkv = kernels.project_rotated(self._narrow(x), DenseWeights("qkv", weights[0], None), *turning)
+            else:
+                qkv = kernels.rotate(self._narrow(x), *turning)
             return to_float32(ops.concatenate(qkv.parts, axis=-1))
 
         gammas = [self._normal(model.head_width) for _ in range(2 * getattr(model, "qk_norm", False))]
-        return Case(function, [self._normal(*shape), *gammas], shape)
+        if not in_fp8:
+            return Case(function, [self._normal(*shape), *gammas], shape)
+        inputs = [self._normal(*shape[:2], 64), self._normal(64, shape[2], scale=1 / 8), *gammas]
+        return Case(function, inputs, shape, _FP8_TOLERANCE)
 
-    def _adapter(self) -> Case:
-        """On the matrix of the queries, keys and values, whose three adapters are one. A few inputs are enough."""
-        assert self._config.train.lora is not None
+    def _adapter(self, rank: int) -> Case:
+        """The adapters of up to three layers that lie side by side are one. A few inputs are enough."""
         outputs = self._model.attention_size + 2 * self._model.key_size
-        rank = min(3 * self._config.train.lora.rank, LARGEST_MERGED_RANK)
         shape, kernel = (1, 2048, 64), self._normal(64, outputs, scale=1 / 8)
 
         def function(kernels: Kernels, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
@@ -205,10 +217,12 @@ class Cases:
 
     def _feed_forward(self, in_fp8: bool = False) -> Case:
         """The first layer's sums are exact and never zero, or rounding would flip some ReLUs and swamp the error."""
-        model, shape = self._model, (rows_compared(self._width), self._width, self._model.hidden_size)
+        model, rows, count = self._model, rows_compared(self._width), self._multiprocessors
         ffn = model.feed_forward or FeedForwardConfig(4 * model.hidden_size)  # fp8's casts are compared on one anyway
         activation = Activation(ffn.activation, ffn.is_gated)
-        wide = ffn.size * (1 + activation.is_gated)
+        if count and activation == RELU and fits_epilogue(model.hidden_size, ffn.size, count):
+            rows = tokens_a_round(ffn.size, count) // self._width + rows  # so that a program goes on to a second band
+        shape, wide = (rows, self._width, model.hidden_size), ffn.size * (1 + activation.is_gated)
         x, inner = (np.rint(self._normal(*size, scale=0.5)) for size in (shape, (model.hidden_size, wide)))
         bias = np.rint(self._normal(wide)) + np.float32(0.5)
         if activation != RELU:  # by a power of two, into the range where the curves differ from a ReLU
@@ -218,13 +232,14 @@ class Cases:
         outer = self._normal(ffn.size, model.hidden_size, scale=ffn.size**-0.5)
         amax = np.array([4, 4, 16, 256, 1, 16], np.float32)
 
-        def function(kernels: Kernels, x: Tensor, inner: Tensor, bias: Tensor, outer: Tensor) -> Tensor:
+        def function(kernels: Kernels, x: Tensor, inner: Tensor, outer: Tensor, bias: Tensor | None = None) -> Tensor:
             kernels = _in_fp8(kernels, amax, ["inner", "outer"]) if in_fp8 else kernels
             layers = DenseWeights("inner", inner, bias), DenseWeights("outer", outer, None)
             dropout = self._dropout(ffn.dropout, shape[0])
             return to_float32(kernels.feed_forward(self._narrow(x), *layers, activation, dropout))
 
-        return Case(function, (x, inner, bias, outer), shape, _FP8_TOLERANCE if in_fp8 else _TOLERANCE)
+        biases = [bias] * (model.bias or activation == RELU)  # a plain ReLU's kernels always add one
+        return Case(function, (x, inner, outer, *biases), shape, _FP8_TOLERANCE if in_fp8 else _TOLERANCE)
 
     def _handovers(self) -> Case:
         """A norm, cross-attention, a norm and the loss: every kernel that hands fp8 to a layer."""

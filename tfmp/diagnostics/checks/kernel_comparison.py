@@ -36,7 +36,7 @@ def verified_fp8_casts(config: Config, runtime: Runtime, processes: SideBySide) 
     """The only kernels that a user's own model gets. They are compared at the default model's sizes."""
     if runtime.precision != "fp8":
         return KernelChoice(reasons={"all": "the model's layers are its own"})
-    choice = replace(choose_kernels(config, runtime, processes.gpu_query), fused=(FP8_CASTS,))
+    choice = replace(choose_kernels(config, runtime, processes.gpu_query), fused=(FP8_CASTS,), multiprocessors=None)
     return _verified(choice, config, runtime, processes)
 
 

@@ -114,6 +114,11 @@ def fits_epilogue(hidden: int, size: int, multiprocessors: int) -> bool:
     return not ragged and hidden % 128 == 0 and hidden <= 1024 and multiprocessors % across <= multiprocessors // 16
 
 
+def tokens_a_round(size: int, multiprocessors: int) -> int:
+    """How many the programs take at once."""
+    return multiprocessors // (size // TILING["COLUMNS"]) * TILING["TILE"]
+
+
 class ReluMatmul(NamedTuple):
     """Its launches give the fields of `casts.Quantized`. In fp8 a matrix has its outputs first on both ways."""
 
