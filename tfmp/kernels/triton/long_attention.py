@@ -43,7 +43,7 @@ def tilings_for(settings: Settings, width: int, is_biased: bool) -> Tilings:
     both = {"BLOCK": 64, "LOOPS": 1 + is_long, "num_warps": 4, "num_stages": 3 if size <= 64 else 2}
     forward, backward = {"STEP": 64}, {"QUERIES": 32 if is_biased else 64, "KEYS": 64}
     if size > 128:  # more warps hold the sums
-        both |= {"num_warps": 8, "num_stages": 1}
+        both |= {"LOOPS": 1, "num_warps": 8, "num_stages": 1}
         forward, backward = {"STEP": 32}, {"QUERIES": 16, "KEYS": 64 if is_biased else 16}
     elif size == 128 and not is_long:
         forward = {"STEP": 32, "num_stages": 3}
