@@ -86,8 +86,8 @@ def _masked(
 ) -> tl.tensor:  # fmt: skip
     """Unscaled. `gaps` are the queries' places less the keys', and `offsets` the keys' positions less the queries'."""
     is_visible = gaps < REACH
-    if BIASED:
-        scores += tl.load(bias + (WIDTH - 1) + offsets, is_visible, 0.0) * (1 / SCALE)
+    if BIASED:  # Triton would fold a plain sum into the matmul, which would then wait for these loads
+        scores = tl.fma(tl.load(bias + (WIDTH - 1) + offsets, is_visible, 0.0), 1 / SCALE, scores)
     return tl.where(is_visible, scores, MASKED)
 
 
