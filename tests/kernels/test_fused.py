@@ -138,7 +138,11 @@ def test_grouped_heads(engine, width, kv_heads, parts, is_biased):
 
 @pytest.mark.parametrize(
     ("width", "head", "window"),
-    [pytest.param(300, 16, 200, marks=pytest.mark.slow("jax")), pytest.param(70, 256, 5, marks=pytest.mark.slow)],
+    [
+        pytest.param(200, 16, 70, marks=pytest.mark.slow("jax")),
+        pytest.param(300, 16, 200, marks=pytest.mark.slow),
+        pytest.param(70, 256, 5, marks=pytest.mark.slow),
+    ],
 )
 def test_a_window_and_the_widest_heads(engine, width, head, window):
     segments = segments_of(width, [3, width - 20, 7])
@@ -178,6 +182,12 @@ def test_padding_that_sees_no_key_stays_finite_and_moves_nothing(engine):
         return output * (queries > 0)[..., None].astype(np.float32)
 
     assert_matches_reference(engine, function, *normal((1, 200, 8), (1, 200, 8), (8, 48), (16, 8)))
+
+
+def test_a_block_visits_its_own_sentences_on_the_other_side_and_no_others():
+    own, other = segments_of(200, [60, 10, 70, 5]), segments_of(200, [10, 100, 20, 30])
+    spans = visible_spans(*map(ops.convert_to_tensor, (own, other)), Settings(1, 1, 16, 1.0, False, Noise()), 64)
+    assert ops.convert_to_numpy(spans)[..., :2].tolist() == [[[0, 110], [10, 130], [110, 200], [160, 200]]]
 
 
 @pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (True, 5), (True, 150)])

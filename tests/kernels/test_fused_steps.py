@@ -89,11 +89,12 @@ def test_every_weight_s_gradient_has_its_true_scale_in_fp8(engine, fp8_from_floa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp8"])
-@pytest.mark.parametrize(
-    "more", [("train.lora.dropout=0.1",), (), ("train.recompute=true", "train.lora.targets=cross_attention")], ids=str
-)
-def test_adapters_get_the_reference_s_gradients_from_the_fused_kernels(engine, fp8_from_float32, precision, more):
-    settings = ("train.lora.rank=4", "optimizer.clip_norm=0", "train.fp8_output_layer=true", *more)
+@pytest.mark.parametrize("more", [(), ("train.recompute=true", "train.lora.targets=cross_attention")], ids=str)
+@pytest.mark.parametrize("dropout", [0.1, 0], ids=["dropout", "merged"])
+def test_adapters_get_the_reference_s_gradients_from_the_fused_kernels(
+    engine, fp8_from_float32, precision, more, dropout
+):
+    settings = (f"train.lora.dropout={dropout}", "optimizer.clip_norm=0", "train.fp8_output_layer=true", *more)
     stored = {"weights": with_trained_adapters(make_task(engine.runtime, *settings))}
     wanted = first_gradient(make_step(engine, *settings, stored=stored), some_rows())[1]
     step = fused_step(engine, precision, *settings, stored=stored)
