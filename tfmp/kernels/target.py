@@ -10,11 +10,6 @@ class Target(NamedTuple):
     capability: tuple[int, int]
     ptx_version: int
 
-    @property
-    def most_shared_bytes(self) -> int:
-        """For one program."""
-        return 1024 * {(8, 0): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}.get(self.capability, 99)
-
     @classmethod
     def of(cls, capability: tuple[int, int], driver_cuda: tuple[int, int] | None) -> "Target":
         """The driver assembles the PTX, so its version must be one that the driver knows."""

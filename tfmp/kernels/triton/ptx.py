@@ -63,10 +63,8 @@ def _compiled(kernel: Any, dtypes: tuple[str, ...], constants: tuple[Any, ...], 
     return compiled
 
 
-def _compile(kernel: Any, dtypes: tuple[str, ...], given: dict[str, Any], target: Target) -> Compiled:
-    """With as many of the stages as the GPU has shared memory for."""
-    options = {name: value for name, value in given.items() if name in _OPTIONS}
-    constants = {name: value for name, value in given.items() if name not in _OPTIONS}
+def _compile(kernel: Any, dtypes: tuple[str, ...], constants: dict[str, Any], target: Target) -> Compiled:
+    options = {name: constants.pop(name) for name in _OPTIONS if name in constants}
     options |= {"ptx_version": target.ptx_version, "enable_fp_fusion": True}  # not the default in every Triton
     pointers = iter(dtypes)
     signature = {name: "constexpr" if name in constants else _POINTERS[next(pointers)] for name in kernel.arg_names}
@@ -75,8 +73,6 @@ def _compile(kernel: Any, dtypes: tuple[str, ...], given: dict[str, Any], target
     with triton.knobs.cache.scope():
         triton.knobs.cache.dir = str(cache_root() / "triton")  # a job may have no home to write to
         result = triton.compile(source, GPUTarget("cuda", 10 * major + minor, _WARP), options)
-    if result.metadata.shared > target.most_shared_bytes and options.get("num_stages", 1) > 1:
-        return _compile(kernel, dtypes, given | {"num_stages": options["num_stages"] - 1}, target)
     facts, ptx = result.metadata, _without_debug_information(result.asm["ptx"])
     shared_bytes = facts.shared
     if 0 < shared_bytes <= _MOST_STATIC_SHARED_BYTES and _DYNAMIC_SHARED.search(ptx):
