@@ -32,6 +32,7 @@ from tfmp.kernels.interface import (
     AttentionMask,
     AttentionOptions,
     DenseWeights,
+    LossTerms,
     NormWeights,
     OutputWeights,
 )
@@ -39,7 +40,6 @@ from tfmp.kernels.reference import ReferenceKernels, visible_pairs
 from tfmp.kernels.tensors import split_columns
 from tfmp.kernels.triton.attention import Settings
 from tfmp.kernels.triton.launch import Noise
-from tfmp.models import rdrop
 
 pytestmark = pytest.mark.engine
 
@@ -284,14 +284,15 @@ def test_a_merged_adapter(engine, inputs, outputs):
     assert launched == {"merge_adapter", "adapter_products"}
 
 
-@pytest.mark.parametrize(("vocab_size", "padded"), [(101, 128), (9000, 9024)])
-def test_loss(engine, vocab_size, padded):
-    labels, weights = np.array([[0, vocab_size - 1, 6]], np.int32), np.array([[1, 0.5, 0]], np.float32)
+@pytest.mark.parametrize(("vocab_size", "padded", "rdrop_weight"), [(101, 128, 0), (9000, 9024, 0), (700, 704, 1.5)])
+def test_loss(engine, vocab_size, padded, rdrop_weight):
+    labels, weights = np.array([[0, vocab_size - 1, 6]] * 2, np.int32), np.array([[1, 0.5, 0]] * 2, np.float32)
 
     def function(kernels, hidden, table, bias):
-        return 3 * kernels.loss(hidden, OutputWeights(table, bias, vocab_size), labels, weights, 0.1)
+        output = OutputWeights(table, bias, vocab_size)
+        return 3 * kernels.loss(hidden, output, labels, weights, LossTerms(0.1, rdrop_weight))
 
-    assert_matches_reference(engine, function, *normal((1, 3, 8), (padded, 8), padded))
+    assert_matches_reference(engine, function, *normal((2, 3, 8), (padded, 8), padded))
 
 
 def test_fp8_feed_forward_scales_each_tensor_and_measures_its_range(engine):
@@ -334,7 +335,7 @@ def test_the_tokens_weight_is_not_rounded_with_the_fp8_gradient_of_the_logits(en
     def gradient(weight):
         def function(hidden, table, amax):
             kernels, weights = fused().in_fp8(AmaxHistory(amax, ["output"])), ops.full((1, 16), weight)
-            return kernels.loss(hidden, OutputWeights(table, None, 32), labels, weights, 0.0)
+            return kernels.loss(hidden, OutputWeights(table, None, 32), labels, weights, LossTerms(0.0))
 
         return values_and_gradients(engine, function, (hidden, table, np.full(3, 4, np.float32)))[1] / weight
 
@@ -342,18 +343,17 @@ def test_the_tokens_weight_is_not_rounded_with_the_fp8_gradient_of_the_logits(en
 
 
 @pytest.mark.slow("tensorflow")
-@pytest.mark.parametrize("kind", ["reference", "fused", "r-drop"])
-def test_a_loss_in_chunks_is_the_whole_one(engine, kind, request):
-    labels, weights = (
-        np.arange(40, dtype=np.int32).reshape(2, 20),
-        np.linspace(0, 1, 40, dtype=np.float32).reshape(2, 20),
-    )
+@pytest.mark.parametrize(
+    ("is_fused", "rdrop_weight"), [(False, 0), (True, 0), (False, 1), pytest.param(True, 1, marks=pytest.mark.slow)]
+)
+def test_a_loss_in_chunks_is_the_whole_one(engine, is_fused, rdrop_weight, request):
+    labels = np.arange(40, dtype=np.int32).reshape(2, 20)
+    weights = np.tile(np.linspace(0, 1, 20, dtype=np.float32), (2, 1))
 
     def loss(hidden, table, bias):
-        output, kernels = OutputWeights(table, bias, 50), fused() if kind == "fused" else ReferenceKernels()
-        if kind == "r-drop":
-            return 3 * rdrop.disagreement(hidden, output, ops.convert_to_tensor(weights))
-        return 3 * kernels.loss(hidden, output, *map(ops.convert_to_tensor, (labels, weights)), 0.1)
+        output, kernels = OutputWeights(table, bias, 50), fused() if is_fused else ReferenceKernels()
+        targets = map(ops.convert_to_tensor, (labels, weights))
+        return 3 * kernels.loss(hidden, output, *targets, LossTerms(0.1, rdrop_weight))
 
     inputs = normal((2, 20, 8), (64, 8), (64,))
     whole = values_and_gradients(engine, loss, inputs)

@@ -7,7 +7,8 @@ from keras import ops
 from tests.steps import first_gradient, make_step, relative_error, some_rows
 from tfmp.data.rows import Plane
 from tfmp.kernels.interface import OutputWeights
-from tfmp.models.rdrop import both_passes, disagreement
+from tfmp.kernels.output_layer import disagreement
+from tfmp.models.rdrop import both_passes
 
 pytestmark = pytest.mark.engine
 RDROP = ("train.rdrop_weight=2", "optimizer.clip_norm=0")

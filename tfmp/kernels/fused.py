@@ -19,6 +19,7 @@ from tfmp.kernels.interface import (
     DenseWeights,
     Dropout,
     Kernels,
+    LossTerms,
     NormWeights,
     OutputWeights,
     Projections,
@@ -26,7 +27,7 @@ from tfmp.kernels.interface import (
     Tensor,
 )
 from tfmp.kernels.merged_adapter import is_worth_merging, project_merged
-from tfmp.kernels.output_layer import logits_of, summed_loss
+from tfmp.kernels.output_layer import by_token_of, logits_of, summed_loss
 from tfmp.kernels.reference import ReferenceKernels, angles_of
 from tfmp.kernels.target import Target
 from tfmp.kernels.tensors import add_bias, bias_or_zeros, flatten_rows, pair_terms, sum_over_rows
@@ -209,15 +210,15 @@ class FusedKernels(ReferenceKernels):
         return bridge.with_gradient(forward, backward)
 
     def loss(
-        self, hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, smoothing: float
+        self, hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, terms: LossTerms
     ) -> Tensor:
         if "loss" not in self._operations:
-            return super().loss(hidden, output, labels, token_weights, smoothing)
+            return super().loss(hidden, output, labels, token_weights, terms)
         vocab_size = output.vocab_size
 
         def forward(table: Tensor, bias: Tensor | None, hidden: Tensor, labels: Tensor, token_weights: Tensor) -> Any:
             logits = logits_of(hidden, OutputWeights(table, bias, vocab_size))
-            launch = loss.forward_and_backward(logits, labels, token_weights, vocab_size, smoothing)
+            launch = loss.forward_and_backward(logits, labels, token_weights, vocab_size, terms)
             losses, d_logits = self._launch(launch)
             return (ops.sum(losses),), (hidden, table, bias, d_logits)
 
@@ -228,8 +229,7 @@ class FusedKernels(ReferenceKernels):
             d_table = bridge.dot(d_logits, hidden, 0, "float32") * upstream
             return d_table, None if bias is None else sum_over_rows(d_logits) * upstream, d_hidden, None, None
 
-        by_token = ops.reshape(labels, (-1,)), ops.reshape(token_weights, (-1,))
-        return summed_loss(forward, backward, output, flatten_rows(hidden), by_token)
+        return summed_loss(forward, backward, output, *by_token_of(hidden, labels, token_weights, terms))
 
 
 def activation_kernel(activation: Activation, noise: Noise, is_biased: bool) -> Relu | Smooth:

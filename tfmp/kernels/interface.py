@@ -132,6 +132,14 @@ class OutputWeights:
     is_frozen: bool = False  # neither the table nor the bias needs a gradient
 
 
+@dataclass(frozen=True)
+class LossTerms:
+    """With R-Drop, the second half of the rows repeats the first, and a token adds its divergence from its twin."""
+
+    smoothing: float
+    rdrop_weight: float = 0.0
+
+
 def tokens_a_chunk(vocab_size: int, item_bytes: int) -> int | None:
     """How many tokens' logits are held at once. None for a vocabulary whose logits weigh little beside the layers'."""
     if vocab_size <= _SMALL_VOCABULARY:
@@ -198,9 +206,9 @@ class Kernels(ABC):
 
     @abstractmethod
     def loss(
-        self, hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, smoothing: float
+        self, hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, terms: LossTerms
     ) -> Tensor:
-        """The weighted sum of the tokens' label-smoothed cross-entropies."""
+        """The weighted sum of the tokens' label-smoothed cross-entropies, and of R-Drop's divergences."""
 
     def in_fp8(self, history: AmaxHistory) -> "Kernels":
         """The same kernels, with fp8 matmuls in the dense layers that `history` names."""

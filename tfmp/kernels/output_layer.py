@@ -7,7 +7,7 @@ from typing import Any
 from keras import ops
 
 from tfmp.kernels.bridges import bridge
-from tfmp.kernels.interface import OutputWeights, Tensor, tokens_a_chunk
+from tfmp.kernels.interface import LossTerms, OutputWeights, Tensor, tokens_a_chunk
 from tfmp.kernels.tensors import MASKED, add_bias, flatten_rows, sum_over_rows, to_float32
 
 # From logits to a loss, and to a function that gives their gradient from the loss's.
@@ -21,7 +21,7 @@ def logits_of(hidden: Tensor, output: OutputWeights) -> Tensor:
 
 
 def log_probabilities(hidden: Tensor, output: OutputWeights) -> Tensor:
-    return ops.log_softmax(without_padding(to_float32(logits_of(hidden, output)), output, MASKED), axis=-1)
+    return ops.log_softmax(_without_padding(to_float32(logits_of(hidden, output)), output, MASKED), axis=-1)
 
 
 def smoothed_loss(
@@ -31,7 +31,7 @@ def smoothed_loss(
     spread = smoothing / output.vocab_size
 
     def of_logits(logits: Tensor, labels: Tensor, token_weights: Tensor, logit_sums: Tensor) -> OfLogits:
-        real = without_padding(to_float32(logits), output, MASKED)
+        real = _without_padding(to_float32(logits), output, MASKED)
         largest = ops.max(real, axis=-1, keepdims=True)
         log_total = largest + ops.log(ops.sum(ops.exp(real - largest), axis=-1, keepdims=True))
         of_labels = to_float32(ops.take_along_axis(logits, labels, axis=1))
@@ -39,17 +39,46 @@ def smoothed_loss(
 
         def gradient(upstream: Tensor) -> Tensor:
             wanted = ops.where(ops.equal(_ids(output), labels), 1 - smoothing + spread, spread)
-            d_logits = ops.exp(real - log_total) - without_padding(wanted, output, 0.0)
+            d_logits = ops.exp(real - log_total) - _without_padding(wanted, output, 0.0)
             return ops.cast(d_logits * (token_weights * upstream), logits.dtype)
 
         return ops.sum(losses * token_weights), gradient
 
     logit_sums = ops.stop_gradient(_logit_sums(hidden, output))  # their gradient is part of the one above
     by_token = ops.reshape(labels, (-1, 1)), ops.reshape(token_weights, (-1, 1)), logit_sums
-    return loss_of_logits(of_logits, flatten_rows(hidden), output, by_token)
+    return _loss_of_logits(of_logits, flatten_rows(hidden), output, by_token)
 
 
-def loss_of_logits(
+def disagreement(hidden: Tensor, output: OutputWeights, token_weights: Tensor) -> Tensor:
+    """The weighted sum, over the tokens of both passes, of the KL divergence from the other pass's prediction."""
+
+    def of_logits(logits: Tensor, weights: Tensor) -> OfLogits:
+        real = ops.reshape(_without_padding(to_float32(logits), output, MASKED), (-1, 2, logits.shape[-1]))
+        # Each pass's log-sum-exp is added to one divergence and taken from the other, so the logits' gaps suffice.
+        probabilities, gaps = ops.softmax(real), real - real[:, ::-1]
+        mean_gaps = ops.sum(probabilities * gaps, axis=-1, keepdims=True)
+
+        def gradient(upstream: Tensor) -> Tensor:
+            d_real = probabilities - probabilities[:, ::-1] + probabilities * (gaps - mean_gaps)
+            return ops.cast(ops.reshape(d_real * (weights * upstream), logits.shape), logits.dtype)
+
+        return ops.sum(mean_gaps * weights), gradient
+
+    by_token = ops.swapaxes(ops.reshape(hidden, (2, -1, hidden.shape[-1])), 0, 1)
+    return _loss_of_logits(of_logits, by_token, output, (ops.reshape(token_weights, (2, -1, 1, 1))[0],))
+
+
+def by_token_of(hidden: Tensor, labels: Tensor, token_weights: Tensor, terms: LossTerms) -> Any:
+    """A row of `hidden` for each token, and the other two in line with it. R-Drop's twins become neighbours."""
+
+    def flat(x: Tensor) -> Tensor:
+        rest = tuple(x.shape[2:])
+        return ops.reshape(ops.swapaxes(ops.reshape(x, (2, -1, *rest)), 0, 1) if terms.rdrop_weight else x, (-1, *rest))
+
+    return flat(hidden), (flat(labels), flat(token_weights))
+
+
+def _loss_of_logits(
     of_logits: Callable[..., OfLogits], hidden: Tensor, output: OutputWeights, by_token: tuple[Tensor, ...]
 ) -> Tensor:
     """`of_logits(logits, *by_token)`. `hidden` is [tokens, hidden], or [tokens, passes, hidden]."""
@@ -129,7 +158,7 @@ def _logit_sums(hidden: Tensor, output: OutputWeights) -> Tensor:
     return sums if output.bias is None else sums + ops.sum(output.bias[: output.vocab_size])
 
 
-def without_padding(x: Tensor, output: OutputWeights, filler: float) -> Tensor:
+def _without_padding(x: Tensor, output: OutputWeights, filler: float) -> Tensor:
     if output.vocab_size == output.table.shape[0]:
         return x
     return ops.where(_ids(output) < output.vocab_size, x, filler)

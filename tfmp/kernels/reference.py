@@ -15,13 +15,14 @@ from tfmp.kernels.interface import (
     DenseWeights,
     Dropout,
     Kernels,
+    LossTerms,
     NormWeights,
     OutputWeights,
     Projections,
     Rotary,
     Tensor,
 )
-from tfmp.kernels.output_layer import smoothed_loss
+from tfmp.kernels.output_layer import disagreement, smoothed_loss
 from tfmp.kernels.tensors import (
     MASKED,
     add_bias,
@@ -119,10 +120,11 @@ class ReferenceKernels(Kernels):
         return swap_rows_and_positions(total), swap_rows_and_positions(normalize(total, norm))
 
     def loss(
-        self, hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, smoothing: float
+        self, hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, terms: LossTerms
     ) -> Tensor:
-        labels, token_weights = ops.transpose(labels), ops.transpose(token_weights)
-        return smoothed_loss(swap_rows_and_positions(hidden), output, labels, token_weights, smoothing)
+        by_position = ops.transpose(labels), ops.transpose(token_weights)
+        loss = smoothed_loss(swap_rows_and_positions(hidden), output, *by_position, terms.smoothing)
+        return loss + disagreement(hidden, output, token_weights * terms.rdrop_weight) if terms.rdrop_weight else loss
 
 
 def _positions_first(dropout: Dropout | None) -> Dropout | None:

@@ -13,7 +13,7 @@ from tfmp.config.schema import TrainConfig
 from tfmp.data.rows import Plane
 from tfmp.data.tokenizer import Vocabulary
 from tfmp.kernels.fp8 import Neighbours
-from tfmp.kernels.interface import Kernels, OutputWeights, Tensor
+from tfmp.kernels.interface import Kernels, LossTerms, OutputWeights, Tensor
 from tfmp.kernels.output_layer import log_probabilities
 from tfmp.kernels.tensors import MASKED, shape_of, to_float32
 from tfmp.layers.attention import cache_rows, past_rows
@@ -127,8 +127,7 @@ class TranslationModel(keras.Model):
         )
         hidden, output = self._hidden(rows, target, Pass(kernels, dropout_keys, recompute)), self.output_layer()
         weights = to_float32(segments > 0) * token_weight
-        loss = kernels.loss(hidden, output, labels, weights, smoothing)
-        return loss + rdrop.disagreement(hidden, output, weights * rdrop_weight) if rdrop_weight else loss
+        return kernels.loss(hidden, output, labels, weights, LossTerms(smoothing, rdrop_weight))
 
     def score(self, rows: Tensor) -> Tensor:
         """Each target token's log-probability [rows, width], and 0 for padding."""

@@ -69,7 +69,8 @@ def _output_bytes(workload: Workload) -> int:
     train, item, size = workload.config.train, _item_bytes(workload), workload.vocabulary.target_size
     passes, tokens = 1 + bool(train.rdrop_weight), workload.shape.batch_tokens
     a_logit = item * (3 if item == _FLOAT32 else 2)  # XLA keeps what the loss works out, where in 16 bits it redoes it
-    a_logit += (_FLOAT32 + item) * (passes - 1)  # R-Drop's probabilities and their gradient
+    if "loss" not in workload.kernels.fused:
+        a_logit += (_FLOAT32 + item) * (passes - 1)  # R-Drop's probabilities and their gradient
     held = min(tokens, tokens_a_chunk(size, item * passes) or tokens)
     table = size * workload.config.model.hidden_size
     if train.lora:  # new tokens' rows are added to a copy of it

@@ -26,6 +26,7 @@ from tfmp.kernels.interface import (
     DenseWeights,
     Dropout,
     Kernels,
+    LossTerms,
     NormWeights,
     OutputWeights,
     Rotary,
@@ -37,7 +38,7 @@ from tfmp.training.kernel_choice import FP8_CASTS, rows_compared, with_heads_com
 
 # Relative errors. Rounding alone stays under half of these, and one wrong row or mask is far over them.
 _TOLERANCE, _FP8_TOLERANCE, _FP8_CHAIN_TOLERANCE = 0.03, 0.2, 0.35
-_LOSS_TOKENS = 128
+_LOSS_TOKENS = 64
 _NORM_ELEMENTS = 2**21  # enough for the norm's gradient to loop, as it does in a real step
 _FP8_MATMUL = "matmul$f8"
 
@@ -268,21 +269,23 @@ class Cases:
             # Beside a residual of ones, the branch's size tells in the result, though that is normalised.
             _, x = kernels.add_norm(ops.ones(shape, self._dtype), branch, None, None, second)
             output = OutputWeights(table, None, vocab_size)
-            return kernels.loss(x, output, ops.convert_to_tensor(labels), ops.ones(shape[:2]), 0.1)
+            return kernels.loss(x, output, ops.convert_to_tensor(labels), ops.ones(shape[:2]), LossTerms(0.1))
 
         sizes = ((hidden, size + 2 * model.key_size), (size, hidden), (padded_vocabulary(vocab_size), hidden))
         weights = [self._normal(*each, scale=hidden**-0.5) for each in sizes]
         return Case(function, (self._normal(*shape), self._normal(*shape), *weights), (), _FP8_CHAIN_TOLERANCE)
 
     def _loss(self) -> Case:
-        vocab_size, hidden, shape = self._config.data.vocab_size, 64, (1, min(self._width, _LOSS_TOKENS))
+        train, vocab_size, hidden = self._config.train, self._config.data.vocab_size, 64
+        shape, terms = (2, min(self._width, _LOSS_TOKENS)), LossTerms(train.label_smoothing, train.rdrop_weight)
         labels = self._generator.integers(vocab_size, size=shape, dtype=np.int32)
-        weights = self._generator.random(shape, np.float32) * 1024  # as a loss scale would, for fp16
+        # Large, as a loss scale would make them for fp16, and the same for R-Drop's twins.
+        weights = np.tile(self._generator.random(shape[1], np.float32), (2, 1)) * 1024
 
         def function(kernels: Kernels, x: Tensor, table: Tensor) -> Tensor:
             ids, token_weights = map(ops.convert_to_tensor, (labels, weights))
             output = OutputWeights(table, None, vocab_size)
-            return kernels.loss(self._narrow(x), output, ids, token_weights, self._config.train.label_smoothing)
+            return kernels.loss(self._narrow(x), output, ids, token_weights, terms)
 
         table = self._normal(padded_vocabulary(vocab_size), hidden, scale=hidden**-0.5)
         return Case(function, (self._normal(*shape, hidden), table), ())

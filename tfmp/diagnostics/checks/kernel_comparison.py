@@ -82,7 +82,7 @@ def kernel_fingerprint(config: Config, runtime: Runtime, gpu_query: GpuQuery) ->
     return digest_of(
         {
             "sizes": [config.model.model_dump(mode="json"), config.data.max_length, config.data.vocab_size],
-            "loss": [config.train.label_smoothing, config.train.fp8_output_layer],
+            "loss": [config.train.label_smoothing, config.train.rdrop_weight, config.train.fp8_output_layer],
             "lora": config.train.lora and config.train.lora.rank,
             "runtime": [runtime.backend, runtime.precision, runtime.replicas == 1],
             "hardware": [

@@ -17,13 +17,14 @@ from tfmp.kernels.interface import (
     AttentionOptions,
     DenseWeights,
     Dropout,
+    LossTerms,
     NormWeights,
     OutputWeights,
     Projections,
     Rotary,
     Tensor,
 )
-from tfmp.kernels.output_layer import summed_loss
+from tfmp.kernels.output_layer import by_token_of, summed_loss
 from tfmp.kernels.tensors import bias_or_zeros, flatten_rows, to_float32
 from tfmp.kernels.triton import loss
 from tfmp.kernels.triton.launch import Launcher, noise_of
@@ -129,10 +130,10 @@ class Fp8Kernels(FusedKernels):
         return bridge.with_gradient(forward, backward)(*inputs)[0]
 
     def loss(
-        self, hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, smoothing: float
+        self, hidden: Tensor, output: OutputWeights, labels: Tensor, token_weights: Tensor, terms: LossTerms
     ) -> Tensor:
         if OUTPUT_LAYER not in self.amax_history.layers:
-            return super().loss(hidden, output, labels, token_weights, smoothing)
+            return super().loss(hidden, output, labels, token_weights, terms)
         entry, dtype, is_biased = self.amax_history.entry(OUTPUT_LAYER), hidden.dtype.name, output.bias is not None
         vocab_size = output.vocab_size
 
@@ -141,7 +142,7 @@ class Fp8Kernels(FusedKernels):
             x, weight = self._quantize(hidden, INPUT, amax, entry), self._quantize(table, WEIGHT, amax, entry)
             logits = _plus(_matmul(x.plain, weight.plain, x.unscale, dtype), bias)
             fp8, excess = Fp8Outputs(amax, GRADIENT, (entry,)), _over_a_power_of_two(ops.max(targets[1]), dtype)
-            launch = loss.forward_and_backward(logits, targets[0], targets[1] / excess, vocab_size, smoothing, fp8)
+            launch = loss.forward_and_backward(logits, targets[0], targets[1] / excess, vocab_size, terms, fp8)
             losses, d_logits = self._launch(launch)
             saved = x._replace(plain=None), weight._replace(plain=None), d_logits, amax, excess
             return (ops.sum(losses) * excess,), saved
@@ -156,8 +157,8 @@ class Fp8Kernels(FusedKernels):
             d_bias = ops.sum(gradient.rest, axis=0) * upstream if is_biased else None
             return d_table, d_bias, _measured((x, weight, gradient), amax, entry), d_hidden, None, None
 
-        targets = ops.reshape(labels, (-1,)), ops.reshape(token_weights, (-1,))
-        return summed_loss(forward, backward, output, flatten_rows(hidden), targets, (self._values,))
+        hidden, targets = by_token_of(hidden, labels, token_weights, terms)
+        return summed_loss(forward, backward, output, hidden, targets, (self._values,))
 
     def _both_layouts(
         self, x: Tensor, role: int, amax: Tensor, entry: int, is_handed_over: bool, sums: bool = False
