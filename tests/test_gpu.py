@@ -105,7 +105,7 @@ def test_kernels_compiled_for_an_older_gpu_pass_their_comparison(backend, tmp_pa
         config, runtime, replace(gpu_query, gpus=[replace(gpu_query.gpus[0], capability=capability)])
     )
     assert (choice.target.capability, ", ".join(choice.fused)) == (capability, ALL_FUSED)
-    arguments = (config, runtime, choice, MemoryShare(tmp_path))
+    arguments = (config, runtime, choice, choice.fused, MemoryShare(tmp_path))
     assert run_in_child(find_faults, *arguments, environment=gpu_environment(), on_start=lambda _: None) == {}
 
 

@@ -1,6 +1,9 @@
 """A real run on the CPU, whose start takes it for a roomy GPU with made-up timings."""
 
+import os
+import signal
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -8,9 +11,11 @@ import pytest
 from tests.diagnostics.benchmarks.made_up import GIB, GPU, gpu_query_of, measurement
 from tests.support import events, tiny_arguments
 from tfmp.api import startup
+from tfmp.checkpoints.metrics_file import read_events
 from tfmp.processes import side_by_side
 from tfmp.tasks.seq2seq.task import Seq2SeqTask
 from tfmp.training.kernel_choice import KernelChoice
+from tfmp.training.trainer import Session
 
 pytestmark = pytest.mark.engine
 
@@ -40,6 +45,40 @@ def test_the_step_is_prepared_while_the_others_work_and_takes_autotune_s_choice(
     assert prepared == [512]
     assert (began["batch"]["rows"], began["batch"]["micro_batches"]) == (8, 2)
     assert baseline["step_seconds"] == 257
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_the_first_step_runs_while_fp32_compiles_and_the_second_waits_for_its_timing(
+    cli, tmp_path, monkeypatch, is_stopped
+):
+    steps, start, queue, ended = [], side_by_side.SideBySide.__init__, Session._queue, threading.Event()
+
+    def note_step(self, *arguments, **keywords):
+        queue(self, *arguments, **keywords)
+        steps.append(self.step)
+
+    def measure(_, work, __, share, **___):
+        while not steps:
+            time.sleep(0.01)
+        with share.timing():
+            if is_stopped:
+                os.kill(os.getpid(), signal.SIGTERM)
+                ended.wait(120)
+            time.sleep(0.3)
+            steps.append("fp32")
+        return measurement(work, 2)
+
+    roomy = gpu_query_of("H100", (9, 0), memory=79 * GIB)
+    monkeypatch.setattr(side_by_side.SideBySide, "__init__", lambda self, *_: start(self, GPU, roomy))
+    monkeypatch.setattr(side_by_side, "run_in_child", measure)
+    monkeypatch.setattr(Session, "_queue", note_step)
+    monkeypatch.setenv("TFMP_CACHE_DIR", str(tmp_path / "cache"))
+    cli.run("train", *tiny_arguments(tmp_path / "run", "train.max_steps=2", "train.log_every=2"), "--mixed_precision")
+    taken, logged = list(steps), [event["event"] for event in read_events(tmp_path / "run" / "metrics.jsonl")]
+    ended.set()
+    assert taken == ([1] if is_stopped else [1, "fp32", 2])
+    assert logged == ["start", *["baseline"] * (not is_stopped), "train", "checkpoint"]
 
 
 @pytest.mark.slow("jax")

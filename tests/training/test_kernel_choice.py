@@ -88,6 +88,7 @@ def test_fp8_names_a_size_that_it_cannot_take():
 def verify(monkeypatch, tmp_path):
     """With a stand-in for the comparing process, which gives each outcome in turn."""
     monkeypatch.setenv("TFMP_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(SideBySide, "fit_together", lambda *_: False)
 
     def verify(outcomes, gpu_query, *settings, vocabulary=VOCABULARY):
         def compare(_, config, *__, **___):
@@ -136,3 +137,16 @@ def test_a_kernel_that_the_framework_cannot_launch_is_left_out_with_its_error(ma
     faults = kernel_cases.faults_of(make_engine("bf16", xla=True), tiny_config(), kernels, ALL)
     assert list(faults) == list(ALL)
     assert "does not run on this GPU" in faults["norm"]
+
+
+def test_on_a_roomy_machine_each_operation_is_compared_apart_and_a_crash_costs_only_its_own(monkeypatch, tmp_path):
+    def compare(*arguments, **_):
+        if arguments[-2] == ("norm",):
+            raise CrashError("it crashed")
+        return {}
+
+    monkeypatch.setenv("TFMP_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(SideBySide, "fit_together", lambda *_: True)
+    monkeypatch.setattr(side_by_side, "run_in_child", compare)
+    with SideBySide(BF16, H100) as processes:
+        assert verified_kernels(tiny_config(), BF16, VOCABULARY, processes).fused == ("attention", "activation", "loss")

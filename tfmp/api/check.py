@@ -145,8 +145,12 @@ def quick_checks(runtime: Runtime, processes: SideBySide) -> list[Check]:
     """What `train` runs first: only what its precision relies on."""
     precisions = [{"fp8": "bf16"}.get(runtime.precision, runtime.precision)]
     precisions = [precision for precision in precisions if precision in BOTH_16_BIT]
-    probes = _probe("the GPU check", runtime, processes, precisions, False)
-    return list(check_machine(runtime, processes.gpu_query, probes, precisions, runtime.precision == "tf32"))
+    for alone in (False, True):  # to have the GPU alone, it would wait for the baseline to compile
+        probes = _probe("the GPU check", runtime, processes, precisions, False, alone)
+        checks = list(check_machine(runtime, processes.gpu_query, probes, precisions, runtime.precision == "tf32"))
+        if not any(check.status == "warn" and check.name.startswith("placement") for check in checks):
+            break
+    return checks
 
 
 def machine_checks(runtime: Runtime, processes: SideBySide, has_config: bool) -> list[Check]:
@@ -176,9 +180,11 @@ def library_faults(runtime: Runtime, gpu_query: GpuQuery) -> list[Check]:
     return [verdict for verdict in verdicts if verdict]
 
 
-def _probe(name: str, runtime: Runtime, processes: SideBySide, precisions: Sequence[str], trace: bool) -> Probes:
+def _probe(
+    name: str, runtime: Runtime, processes: SideBySide, precisions: Sequence[str], trace: bool, alone: bool = True
+) -> Probes:
     try:
-        return processes.run(name, PROBES_MEMORY, run_probes, runtime, precisions, trace)
+        return processes.run(name, PROBES_MEMORY, run_probes, runtime, precisions, trace, alone)
     except (CrashError, RuntimeError) as error:  # as a framework may, on a GPU that it has no code for
         if runtime.device == "cpu":
             raise

@@ -1,5 +1,6 @@
 """The start and the end of a run of a user's own Keras model."""
 
+import functools
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from tfmp.distributed.process_group import ProcessGroup
 from tfmp.engines import Runtime, open_engine
 from tfmp.engines.base import Engine
 from tfmp.logs import log, waiting_for
+from tfmp.processes.background import in_background
 from tfmp.processes.side_by_side import SideBySide
 from tfmp.tasks.keras_model.plan import KerasCode, KerasPlan, plan_keras_run
 from tfmp.training.kernel_choice import KernelChoice
@@ -77,7 +79,8 @@ class KerasStartup(Startup[KerasPlan]):
                 return self._passed_checks()
             return self._passed_checks() + logged_checks(check_keras_step(step, task))
 
-        return step, Preflight(processes.gpu_query, checks=checks, baseline=baseline, evaluator=evaluator)
+        timed = functools.partial(in_background, lambda: baseline) if baseline else None
+        return step, Preflight(processes.gpu_query, checks=checks, baseline=timed, evaluator=evaluator)
 
     def explaining_errors(self) -> AbstractContextManager[None]:
         assert self._task is not None

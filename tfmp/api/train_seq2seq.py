@@ -1,9 +1,11 @@
 """The start and the end of a translation run. The parts compile side by side, and each is timed alone."""
 
 import functools
-from contextlib import suppress
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tfmp.api import check as checking
 from tfmp.api.averaging import average_after_training
@@ -64,8 +66,7 @@ class Seq2SeqStartup(Startup[Seq2SeqPlan]):
         self._passed_checks()
         workload = tuning.result() if tuning else workload
         shape = BatchShape(**workers.from_chief(asdict(workload.shape)) | {"replicas": runtime.replicas * workers.size})
-        measured = baseline.result(workload.shape) if baseline else None
-        processes.close()  # a trial that autotune did not need may still hold memory
+        timed = self._baseline_for(workload, baseline, may_wait=bool(loaded) and runtime.replicas == 1)
         step, task = loaded or self._load(plan, workload)
         task.shape = shape
         from tfmp.tasks.seq2seq.validation import Validator
@@ -76,10 +77,29 @@ class Seq2SeqStartup(Startup[Seq2SeqPlan]):
             # Loading a program makes a GPU wait, which beside NCCL's kernels can be a deadlock.
             precompiles = step.engine.runtime.all_replicas == 1 and processes.is_roomy_for(predicted_peak(workload))
             evaluator = Validator(plan.eval_sets, plan.tokenizers, step, task.model, precompiles)
-        return step, Preflight(processes.gpu_query, checks=self._passed_checks, baseline=measured, evaluator=evaluator)
+        return step, Preflight(processes.gpu_query, checks=self._passed_checks, baseline=timed, evaluator=evaluator)
 
     def finish(self, plan: Seq2SeqPlan) -> None:
         average_after_training(plan.run, self._config.train.average_last, self._runtime)
+
+    def _baseline_for(
+        self, workload: Workload, baseline: Baseline | None, may_wait: bool
+    ) -> Callable[[], Future[Any]] | None:
+        """Where there is room, the first step compiles while fp32 does. Otherwise this waits for fp32."""
+        processes, first_step, peak = self._processes, ExitStack(), predicted_peak(workload)
+
+        @functools.cache
+        def timed() -> dict[str, Any] | None:
+            first_step.close()
+            measured = baseline.result(workload.shape) if baseline else None
+            processes.close()  # a trial that autotune did not need may still hold memory
+            return measured
+
+        if baseline and may_wait and processes.is_busy() and (share := processes.share_for_caller(peak, peak)):
+            first_step.enter_context(share.compiling())
+        elif not timed():
+            return None
+        return functools.partial(in_background, timed)
 
     def _kernels_for(self, workload: Workload) -> KernelChoice:
         """A small corpus or new characters give another vocabulary than was expected. The loss depends on it."""

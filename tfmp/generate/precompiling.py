@@ -17,7 +17,9 @@ Call = tuple[Callable[..., Any], Sequence[np.ndarray]]  # a compiled function, a
 
 
 @contextmanager
-def precompiling(engine: Engine, weights: Group, calls: Callable[[], Sequence[Call]]) -> Iterator[Future[None]]:
+def precompiling(
+    engine: Engine, weights: Group, calls: Callable[[], Sequence[Call]], may_run: threading.Event
+) -> Iterator[Future[None]]:
     """Only the weights' shapes are kept, so training can go on overwriting them. Leaving waits for one program."""
     specs = {name: (tuple(x.shape), keras.backend.standardize_dtype(x.dtype)) for name, x in weights.items()}
     del weights
@@ -34,6 +36,7 @@ def precompiling(engine: Engine, weights: Group, calls: Callable[[], Sequence[Ca
             for compiled, arguments in placed:
                 if not abandoned.is_set():
                     stage(compiled, arguments)
+            may_run.wait()
 
     def attempt() -> None:
         try:
@@ -46,3 +49,4 @@ def precompiling(engine: Engine, weights: Group, calls: Callable[[], Sequence[Ca
             yield pool.submit(attempt)
         finally:
             abandoned.set()
+            may_run.set()

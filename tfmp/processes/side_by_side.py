@@ -95,7 +95,7 @@ class SideBySide:
     def share_for_caller(self, resting_need: int, full_need: int) -> MemoryShare | None:
         """Lets the calling process open the GPU beside the others, if it is roomy.
 
-        The caller must then take memory as it needs it, which can waste as much again.
+        The caller must then take memory as it needs it, which can waste as much again. A new share replaces its last.
         """
         if not self._budget(full_need) or any(
             os.environ.get(name, "").lower() in on for name, on in _TAKES_ALL.items()
@@ -103,9 +103,10 @@ class SideBySide:
             return None
         budget = self._budget(resting_need) or 0
         with self._changed:
-            if None in self._budgets or sum(filter(None, self._budgets)) + budget > self._capacity:
+            left = (self.free_memory or 0) - budget
+            if None in self._budgets or sum(filter(None, self._budgets)) > left:
                 return None
-            self._capacity -= budget
+            self._capacity = left
         return MemoryShare(Path(self._folder.name), self.largest_pool)
 
     def _budget(self, need: int) -> int | None:

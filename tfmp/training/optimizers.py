@@ -1,5 +1,6 @@
 """AdamW and Muon, as pure functions of weights that describe themselves. Keras's own are the oracles in the tests."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,12 +11,14 @@ from keras import ops
 from tfmp.checkpoints.store import Arrays
 from tfmp.config import OptimizerConfig
 from tfmp.engines.base import Group, State, Tensor
+from tfmp.kernels.bridges import bridge
 from tfmp.layers.weights import WeightSpec
 
 _MUON_MOMENTUM = "muon_momentum"
 MOMENTS = ("adam_mean", "adam_square", _MUON_MOMENTUM)
 MOMENTUM = 0.95
 _ROUNDS = 5
+SHARE = True
 # Jordan's quintic, which raises small singular values fastest and leaves them between about 0.7 and 1.2.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
 _SMALLEST_NORM = 1e-7
@@ -52,7 +55,10 @@ class Optimizer:
         step_size = rate * ops.sqrt(_one_less_power(settings.beta2, updates)) / _one_less_power(settings.beta1, updates)
         new: State = defaultdict(dict)
         steps = {}
-        for name, gradient in ((name, gradient * shrink) for name, gradient in gradients.items()):
+        # XLA updates vectors in one kernel if they share an input, and a kernel for each costs more than its work.
+        shared = functools.cache(lambda size: bridge.optimization_barrier(ops.ones(size) * shrink)[0])
+        for name, gradient in gradients.items():
+            gradient = gradient * (shared(tuple(gradient.shape)) if len(gradient.shape) == 1 and SHARE else shrink)
             if self.uses_muon(name):
                 momentum = new[_MUON_MOMENTUM][name] = MOMENTUM * state[_MUON_MOMENTUM][name] + gradient
                 steps[name] = gradient + MOMENTUM * momentum  # Nesterov's

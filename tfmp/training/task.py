@@ -48,7 +48,7 @@ class Evaluation(TypedDict):
 
 
 class Evaluator(Protocol):
-    def precompiling(self) -> AbstractContextManager[Any]:
+    def precompiling(self, may_use_gpu: threading.Event) -> AbstractContextManager[Any]:
         """Entered just before the first step, and left when training ends. It may compile in the background."""
 
     def evaluate(self, before: Mapping[str, Mapping[str, float]], abandoned: threading.Event) -> Evaluation:

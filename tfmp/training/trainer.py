@@ -3,9 +3,9 @@
 import math
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from tfmp.checkpoints.manifest import Selection
@@ -44,7 +44,7 @@ class Preflight:
     gpu_query: GpuQuery = field(default_factory=GpuQuery)
     mixed_reason: str = ""
     checks: Callable[[], list[dict[str, Any]]] = list  # called once the replicas are known to sum
-    baseline: dict[str, Any] | None = None
+    baseline: Callable[[], Future[Any]] | None = None  # lets its timing begin, so it is called after a step
     evaluator: Evaluator | None = None  # the chief's
 
 
@@ -70,12 +70,10 @@ def train(
                 plan.manifest.base = plan.run.keep_base(step.task.base, plan.manifest.base)
         step.task.base = {}
         peak = total_peak_flops([gpu.name for gpu in engine.describe().gpus] * workers.size, runtime.precision)
-        baselines = Baselines(peak, (preflight.baseline or {}).get("step_seconds"), all_reduce_seconds)
-        with closing(Session(plan, step, preflight.evaluator, baselines, monitor, workers)) as session:
+        baselines = Baselines(peak, None, all_reduce_seconds)
+        with closing(Session(plan, step, preflight, baselines, monitor, workers)) as session:
             fields = start_fields(step, preflight.gpu_query) | {"workers": workers.size, "checks": checks}
             session.reporter.record("start", session.step, fields)
-            if preflight.baseline:
-                session.reporter.record("baseline", session.step, preflight.baseline)
             workers.wait_for_all()
             session.run(stop, profile_steps if workers.is_chief else None)
         if workers.is_chief:
@@ -104,7 +102,7 @@ class Session:
         self,
         plan: Plan,
         training_step: TrainingStep,
-        evaluator: Evaluator | None,
+        preflight: Preflight,
         baselines: Baselines,
         monitor: GpuMonitor,
         workers: ProcessGroup,
@@ -117,7 +115,8 @@ class Session:
         if workers.is_chief:
             device, remedies = self._engine.runtime.device, self._task.remedies()
             self.reporter = Reporter(plan.run, self.progress, device, self._settings, remedies)
-        self._plan, self._training_step, self._evaluator = plan, training_step, evaluator
+        self._plan, self._training_step, self._evaluator = plan, training_step, preflight.evaluator
+        self._preflight, self._has_gpu_alone = preflight, threading.Event()
         self._baselines, self._monitor, self._workers = baselines, monitor, workers
         self._hangs = HangGuard(self._settings.step_timeout, self._engine.runtime, plan.run, self.writer)
         self._unsettled: list[tuple[Batch, Tensor, bool]] = []  # each with its metrics, and whether it was timed
@@ -145,6 +144,8 @@ class Session:
         stream = self._training_step.staged_batches(progress.cursor, range(self.step + 1, settings.max_steps + 1))
         with closing(Prefetcher(stream, self._training_step.batches_ahead)) as batches, ExitStack() as profiling:
             was_due, was_stopped = progress.is_evaluation_due, progress.stopped_by
+            if was_due:
+                self._wait_for_baseline(stop)
             if self._review(stop, was_due) or (was_due and self.reason_to_stop()) or progress.stopped_by != was_stopped:
                 self.save()
             while not self.reason_to_stop():
@@ -152,6 +153,7 @@ class Session:
                 if profile_steps and self.step + 1 == profile_steps.start:
                     profiling.enter_context(self._profiling())
                 self.run_step(staged, starved_seconds)
+                self._wait_for_baseline(stop)
                 step, is_stopping, is_last = self.step, stop.is_set(), bool(self.reason_to_stop())
                 if self._workers.size > 1:
                     is_stopping = step % _AGREE_EVERY == 0 and any(self._workers.gather(is_stopping))
@@ -195,7 +197,7 @@ class Session:
         self._compiled.add(staged.shapes)
         with self._pause("compiling"), waiting_for("the training step to compile"):
             if (is_first := len(self._compiled) == 1) and self._evaluator:
-                self._until_closed.enter_context(self._evaluator.precompiling())
+                self._until_closed.enter_context(self._evaluator.precompiling(self._has_gpu_alone))
             self._queue(staged, is_timed=False)
             if is_first:
                 self._until_closed.enter_context(sparing_garbage_collection())
@@ -207,6 +209,17 @@ class Session:
             self.clock.lap()
         if len(self._compiled) == _MANY_SHAPES:
             log.warning("The step is compiled anew for each shape of batch. Pad the batches to one length, or a few.")
+
+    def _wait_for_baseline(self, stop: threading.Event) -> None:
+        if self._preflight.baseline and not self._has_gpu_alone.is_set():
+            with self._pause("compiling"):
+                timing = self._preflight.baseline()
+                while wait([timing], _SIGNAL_POLL_SECONDS).not_done and not stop.is_set():
+                    pass
+            if timing.done() and (baseline := timing.result()):
+                self._baselines = replace(self._baselines, fp32_step_seconds=baseline["step_seconds"])
+                self.reporter.record("baseline", self._plan.manifest.progress.step, baseline)
+        self._has_gpu_alone.set()
 
     def _take(self, batches: Prefetcher[StagedBatch]) -> tuple[StagedBatch, float]:
         """A copy to the device waits for the queued steps, so a hang can show here. Slow input is none."""

@@ -2,13 +2,14 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from pydantic import TypeAdapter
 
 from tests.diagnostics.benchmarks.made_up import GPU, gpu_query_of, workload
 from tests.support import FIXTURES
-from tfmp.api.check import check_machine, check_measured_step
+from tfmp.api.check import check_machine, check_measured_step, quick_checks
 from tfmp.diagnostics.benchmarks.measuring import Measurement
 from tfmp.diagnostics.checks.check_step import check_observed
 from tfmp.diagnostics.checks.kernel_classes import classify, time_shares
@@ -49,6 +50,19 @@ def test_the_tf32_override_shows_in_the_rounding_and_in_the_environment(monkeypa
     checks = machine(recorded("override", "survey", GpuQuery), recorded("override", "run_probes", Probes), needs_tf32)
     assert troubles(checks) == {"variables": status, "tf32": status}
     assert "unset NVIDIA_TF32_OVERRIDE" in checks["tf32"].remedy
+
+
+@pytest.mark.parametrize(("slow", "status"), [((), "pass"), ((False,), "pass"), ((False, True), "warn")])
+def test_train_s_check_blames_the_gpu_for_slow_matmuls_only_if_they_are_slow_alone(slow, status):
+    probes, asked = recorded("plain", "run_probes", Probes), []
+
+    def run(*arguments):
+        asked.append(alone := arguments[-1])
+        return replace(probes, ops=[replace(op, flops_per_s=1e12) for op in probes.ops]) if alone in slow else probes
+
+    processes = SimpleNamespace(gpu_query=recorded("plain", "survey", GpuQuery), run=run)
+    checks = {check.name: check.status for check in quick_checks(replace(GPU, precision="bf16"), processes)}
+    assert (checks["placement bf16"], asked) == (status, [False, True] if slow else [False])
 
 
 def test_tf32_that_cannot_be_turned_off_fails():

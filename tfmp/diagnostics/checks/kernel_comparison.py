@@ -1,6 +1,8 @@
 """Compares each fused kernel with its reference on this GPU before a run relies on it, and remembers the outcome."""
 
+import functools
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +19,7 @@ from tfmp.files import cache_root, digest_of, file_sha256, write_atomically
 from tfmp.hardware.nvml import GpuQuery
 from tfmp.logs import log
 from tfmp.models.blocks import layer_sizes
+from tfmp.processes.background import in_background
 from tfmp.processes.gpu_lock import MemoryShare
 from tfmp.processes.side_by_side import SideBySide
 from tfmp.training.kernel_choice import FP8_CASTS, KernelChoice, choose_kernels, rows_compared, with_heads_compared
@@ -52,12 +55,20 @@ def _verified(choice: KernelChoice, config: Config, runtime: Runtime, processes:
     scores = with_heads_compared(config.model, width).heads * width**2 * ("attention" in choice.fused)
     block = max((block for layer in layer_sizes(config.model).values() for block in layer), key=lambda x: x.weights)
     values = block.weights + block.saved * width * rows_compared(width)
-    try:
-        memory = _MEMORY + max(_BYTES_A_SCORE * scores, _BYTES_A_VALUE * values)
-        faults = processes.run("the kernels' comparison", memory, find_faults, config, runtime, choice)
-    except (CrashError, RuntimeError) as error:
-        log.warning(str(error))
-        faults = dict.fromkeys(choice.fused, "comparing the fused ones on this GPU crashed")
+    memory = _MEMORY + max(_BYTES_A_SCORE * scores, _BYTES_A_VALUE * values)
+
+    def compare(operations: tuple[str, ...]) -> dict[str, str]:
+        try:
+            return processes.run("the kernels' comparison", memory, find_faults, config, runtime, choice, operations)
+        except (CrashError, RuntimeError) as error:
+            log.warning(str(error))
+            return dict.fromkeys(operations, "comparing the fused ones on this GPU crashed")
+
+    is_roomy = processes.fit_together(*[memory] * (len(choice.fused) + 1))  # and one more, for the other work
+    groups = [(operation,) for operation in choice.fused] if is_roomy else [choice.fused]
+    faults: dict[str, str] = {}
+    for comparison in [in_background(functools.partial(compare, group)) for group in groups]:
+        faults |= comparison.result()
     if not faults:  # a fault may pass, with a fuller disk or a busier GPU, so it is looked for again
         write_atomically(memo, json.dumps(choice.fused))
     verified = choice.without(faults)
@@ -66,14 +77,16 @@ def _verified(choice: KernelChoice, config: Config, runtime: Runtime, processes:
     return verified
 
 
-def find_faults(config: Config, runtime: Runtime, choice: KernelChoice, memory_share: MemoryShare) -> dict[str, str]:
+def find_faults(
+    config: Config, runtime: Runtime, choice: KernelChoice, operations: Sequence[str], memory_share: MemoryShare
+) -> dict[str, str]:
     """Why each operation that cannot be trusted cannot. Meant for a child process, as a bad kernel can crash one."""
     with memory_share.compiling():
         with explaining_no_gpu(runtime):
             engine = open_engine(replace(memory_share.limit(runtime), replicas=1, xla=True, tf32=True))
         from tfmp.diagnostics.checks.kernel_cases import faults_of  # imports Keras, so after the engine
 
-        return faults_of(engine, config, choice.build(), choice.fused)
+        return faults_of(engine, config, choice.build(), operations)
 
 
 def kernel_fingerprint(config: Config, runtime: Runtime, gpu_query: GpuQuery) -> str:

@@ -49,7 +49,10 @@ class Probes:
     tensor_activity: float | None = None
 
 
-def run_probes(runtime: Runtime, precisions: Sequence[str], trace: bool, memory_share: MemoryShare) -> Probes:
+def run_probes(
+    runtime: Runtime, precisions: Sequence[str], trace: bool, alone: bool, memory_share: MemoryShare
+) -> Probes:
+    """Unless `alone`, they are timed while others compile, and so may seem slow."""
     with memory_share.compiling():
         try:
             engine = open_engine(replace(runtime, shares_gpu=True))
@@ -67,7 +70,7 @@ def run_probes(runtime: Runtime, precisions: Sequence[str], trace: bool, memory_
             for op in ("batch matmul", "einsum", "matmul")
         ]
         flipped = [_Probe(engine, values, "matmul", "fp32", 0, is_on) for is_on in (False, True) if "tf32" in has]
-    with memory_share.timing():
+    with memory_share.timing() if alone else memory_share.compiling():
         ops = [probe.timed() for probe in narrow]
         traced, activity = (
             narrow[-1].observe() if trace and capabilities and ops and not ops[-1].failure else (None, None)

@@ -55,7 +55,7 @@ class KerasEvaluator(keras.callbacks.Callback):
         if self._abandoned.is_set():
             raise CancelledError
 
-    def precompiling(self) -> AbstractContextManager[None]:
+    def precompiling(self, may_use_gpu: threading.Event) -> AbstractContextManager[None]:
         """Keras compiles only by evaluating, which would change the model's metrics under the training."""
         return nullcontext()
 

@@ -55,7 +55,7 @@ class Validator:
         return prepared
 
     @contextmanager
-    def precompiling(self) -> Iterator[None]:
+    def precompiling(self, may_use_gpu: threading.Event) -> Iterator[None]:
         if not self._precompiles or self.scorer.shapes:  # an evaluation before training has compiled them
             yield
             return
@@ -64,7 +64,7 @@ class Validator:
             return [call for _, prepared in self._sets for call in prepared.calls(self.scorer, self.decoder)]
 
         self._step.prepare()  # or two threads would trace at once, and delay the first step
-        with precompiling(self._step.engine, self._weights(), calls) as self._precompiled:
+        with precompiling(self._step.engine, self._weights(), calls, may_use_gpu) as self._precompiled:
             yield
 
     def _weights(self) -> Group:
