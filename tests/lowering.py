@@ -30,8 +30,8 @@ SMOOTH = {"relu_forward": 0, "relu_backward": 0, "smooth_forward": 2, "smooth_ba
 SELF_IN_BLOCKS = {name: 2 if name.startswith("long") else 1 for name in IN_BLOCKS}
 VARIANTS = {"": ((), {}), "t5": (T5, SELF_IN_BLOCKS | SMOOTH), "long": (LONG, IN_BLOCKS | SMOOTH)}
 ROTARY = ("model.positions=rotary", "model.kv_heads=4")
-TURNS = {"rotary_forward": 2, "rotary_backward": 2}
-VARIANTS |= {"rotary": (ROTARY, TURNS), "long_rotary": ((*LONG, *ROTARY), IN_BLOCKS | SMOOTH | TURNS)}
+TURNS = {"rotary_forward": 2}
+VARIANTS |= {"rotary": (ROTARY, SELF_IN_BLOCKS | TURNS), "long_rotary": ((*LONG, *ROTARY), IN_BLOCKS | SMOOTH | TURNS)}
 GEMMA = ("model=null", "model.type=causal_lm", "model.decoder_layers=2", "model.heads=4", "model.kv_heads=1")
 GEMMA += ("model.head_size=256", "model.qk_norm=true", "model.output_norm=true", "model.window=512")
 GEMMA += ("model.full_attention_layers=[1]", "data.max_length=4096")

@@ -1,6 +1,7 @@
 """A real run on the CPU, whose start takes it for a roomy GPU with made-up timings."""
 
 import os
+import shutil
 import signal
 import threading
 import time
@@ -10,8 +11,10 @@ import pytest
 
 from tests.diagnostics.benchmarks.made_up import GIB, GPU, gpu_query_of, measurement
 from tests.support import events, tiny_arguments
-from tfmp.api import startup
+from tfmp.api import startup, train_seq2seq
 from tfmp.checkpoints.metrics_file import read_events
+from tfmp.kernels.reference import ReferenceKernels
+from tfmp.kernels.target import Target
 from tfmp.processes import side_by_side
 from tfmp.tasks.seq2seq.task import Seq2SeqTask
 from tfmp.training.kernel_choice import KernelChoice
@@ -79,6 +82,36 @@ def test_the_first_step_runs_while_fp32_compiles_and_the_second_waits_for_its_ti
     ended.set()
     assert taken == ([1] if is_stopped else [1, "fp32", 2])
     assert logged == ["start", *["baseline"] * (not is_stopped), "train", "checkpoint"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_a_step_that_was_loaded_during_the_comparison_is_kept_only_if_its_kernels_pass(
+    cli, trained_run, tmp_path, monkeypatch, is_faulty
+):
+    hoped, start, built = KernelChoice(("norm",), target=Target((9, 0), 87)), side_by_side.SideBySide.__init__, []
+
+    def build(choice):
+        built.append(choice.fused)
+        return ReferenceKernels()
+
+    def compare(*_):
+        while not built:
+            time.sleep(0.01)
+        return hoped.without({"norm": "it is wrong"} if is_faulty else {})
+
+    def losses(name):
+        shutil.copytree(trained_run, tmp_path / name)
+        cli.ok("train", *tiny_arguments(tmp_path / name, "train.max_steps=202"), "--nobaseline")
+        return events(tmp_path / name, "train")[-1]["loss"]
+
+    plain, roomy = losses("plain"), gpu_query_of("H100", (9, 0), memory=79 * GIB)
+    monkeypatch.setattr(side_by_side.SideBySide, "__init__", lambda self, *_: start(self, GPU, roomy))
+    monkeypatch.setattr(train_seq2seq, "choose_kernels", lambda *_: hoped)
+    monkeypatch.setattr(train_seq2seq, "verified_kernels", compare)
+    monkeypatch.setattr(KernelChoice, "build", build)
+    assert losses("early") == plain
+    assert built == [("norm",), *[()] * is_faulty]
 
 
 @pytest.mark.slow("jax")

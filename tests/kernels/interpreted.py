@@ -14,7 +14,7 @@ from tfmp.kernels.interface import (
 from tfmp.kernels.reference import ReferenceKernels
 
 DROPOUT = Dropout(0.2, np.array([5, -9], np.int32), "site")
-OPERATIONS = ("attention", "norm", "activation", "loss", "rotary", "adapter")
+OPERATIONS = ("attention", "norm", "activation", "loss", "adapter")
 
 
 def fused(*operations):

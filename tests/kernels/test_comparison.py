@@ -73,7 +73,7 @@ def test_the_comparison_covers_a_position_bias_and_a_gate(make_engine, operation
 def test_the_comparison_covers_grouped_heads(make_engine):
     def wrong_in_groups(description):
         first, *others = triton_interpreter.launch(description)
-        return [first * 0.9 if description.constants["GROUP"] == 2 else first, *others]
+        return [first * 0.9 if description.constants.get("GROUP") == 2 else first, *others]
 
     config, engine = tiny_config(*ROTARY_GROUPED, "data.max_length=16"), make_engine("fp16")
     assert kernel_cases.faults_of(engine, config, fused(), ["attention"]) == {}
@@ -82,18 +82,20 @@ def test_the_comparison_covers_grouped_heads(make_engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("operation", ["rotary", "attention"])
-def test_the_comparison_covers_the_heads_norms_and_a_window(make_engine, operation):
+@pytest.mark.parametrize("fault", ["norms", "window"])
+def test_the_comparison_covers_the_heads_norms_and_a_window(make_engine, fault):
     def wrong(description):
-        *others, last = triton_interpreter.launch(description)
-        if description.constants.get("REACH") == 4:
-            return [others[0] * 0.9, *others[1:], last]
-        return [*others, last * 0.9 if description.kernel.__name__ == "rotary_backward" else last]
+        outputs = list(triton_interpreter.launch(description))
+        if fault == "window" and description.constants.get("REACH") == 4:
+            outputs[0] *= 0.9
+        if fault == "norms" and description.constants.get("TURNED"):
+            outputs[2] *= 0.9
+        return outputs
 
     config, engine = tiny_config(*GEMMA, "data.max_length=16"), make_engine("fp16")
-    assert kernel_cases.faults_of(engine, config, fused(), [operation]) == {}
-    faults = kernel_cases.faults_of(engine, config, FusedKernels(wrong, OPERATIONS), [operation])
-    assert "disagrees with the reference" in faults[operation]
+    assert kernel_cases.faults_of(engine, config, fused(), ["attention"]) == {}
+    faults = kernel_cases.faults_of(engine, config, FusedKernels(wrong, OPERATIONS), ["attention"])
+    assert "disagrees with the reference" in faults["attention"]
 
 
 @pytest.mark.slow
@@ -102,9 +104,9 @@ def test_the_comparison_covers_the_heads_norms_and_a_window(make_engine, operati
     [
         ("merge_adapter", {"RANK": 2}, "adapter", ("train.lora.rank=2",)),
         ("adapter_products", {"RANK": 6}, "adapter", ("train.lora.rank=2",)),
-        ("relu_matmul", {"TOKENS": 640, "LANES": 4}, "activation", ("model.hidden_size=128", "model.ffn_size=256")),
+        ("relu_matmul", {"LANES": 4}, "activation", ("model.hidden_size=128", "model.ffn_size=256")),
         ("smooth_backward", {"BIASED": False}, "activation", FLAN_T5),
-        ("rotary_backward", {}, "fp8 casts", (*GEMMA, "data.max_length=16")),
+        ("long_attention_backward", {"TURNED": True}, "fp8 casts", (*GEMMA, "data.max_length=16")),
     ],
 )
 def test_the_comparison_covers_the_variants_that_a_step_runs(

@@ -53,7 +53,7 @@ def test_a_profile_knows_every_fused_kernel_s_kind():
     sources = "".join(path.read_text() for path in (ROOT / "tfmp/kernels").rglob("*.py"))
     launched = re.findall(r"(?:Launch|\b_launch)\(\s*(\w+_\w+),", sources)
     kinds = {name: classify(Kernel(name, 1, 1), (9, 0)) for name in launched}
-    assert len(kinds) == 18
+    assert len(kinds) == 17
     assert kinds == {
         name: "tensor cores" if re.search("attention|matmul|adapter", name) else "memory-bound" for name in kinds
     }

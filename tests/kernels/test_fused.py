@@ -152,17 +152,19 @@ def test_a_window_and_the_widest_heads(engine, width, head, window):
     )
 
 
-@pytest.mark.parametrize("norms", [0, 2])
+@pytest.mark.parametrize("norms", [pytest.param(0, marks=pytest.mark.slow("jax")), 2])
 def test_rotary_positions_with_and_without_the_heads_norms(engine, norms):
     """With more tokens than a tile has."""
     positions, frequencies = np.arange(70, dtype=np.int32).reshape(2, 35), np.geomspace(1, 0.01, 16, dtype=np.float32)
+    segments, options = segments_of(35, [3, 20, 7], [35]), AttentionOptions(4, 2, 0.2)
 
-    def function(kernels, x, *gammas):
+    def function(kernels, x, kernel, bias, *gammas):
         rotary = interface.Rotary(frequencies, tuple(NormWeights(gamma, None, 1e-3) for gamma in gammas))
-        qkv = kernels.rotate(x, ops.convert_to_tensor(positions), rotary, AttentionOptions(3, 1, 1.0))
-        return ops.concatenate(qkv.parts, axis=-1)
+        layer = DenseWeights("", kernel / 3, bias)
+        qkv = kernels.project_rotated(x, layer, ops.convert_to_tensor(positions), rotary, options)
+        return kernels.attention(qkv, options, AttentionMask(segments, segments, True), DROPOUT)
 
-    assert_matches_reference(engine, function, *normal((2, 35, 5 * 32), *[32] * norms))
+    assert_matches_reference(engine, function, *normal((2, 35, 8), (8, 256), 256, *[32] * norms))
 
 
 def test_padding_that_sees_no_key_stays_finite_and_moves_nothing(engine):

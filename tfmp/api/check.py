@@ -29,7 +29,7 @@ from tfmp.engines import Runtime, choosing
 from tfmp.engines.remedies import OLDEST_IN_NEW_BUILDS
 from tfmp.errors import CrashError, DivergedError, HardwareError, OutOfMemoryError
 from tfmp.frameworks import release
-from tfmp.hardware import nvml
+from tfmp.hardware import driver, nvml
 from tfmp.hardware.cudnn import installed_cudnn
 from tfmp.hardware.nvml import GpuQuery
 from tfmp.hardware.peaks import accelerated_precisions
@@ -173,7 +173,7 @@ def library_faults(runtime: Runtime, gpu_query: GpuQuery) -> list[Check]:
     if not capabilities:
         return []
     # A container's compatibility package gives CUDA a newer driver than the one that NVML may report.
-    reported = [release(gpu_query.driver_cuda) if gpu_query.driver_cuda else None, nvml.cuda_driver_version()]
+    reported = [release(gpu_query.driver_cuda) if gpu_query.driver_cuda else None, driver.cuda_driver_version()]
     verdicts = [check_driver(runtime.backend, capabilities, max(filter(None, reported), default=None))]
     if min(capabilities) < OLDEST_IN_NEW_BUILDS and (cudnn := installed_cudnn(runtime.backend)):
         verdicts.append(check_cudnn(runtime.backend, min(capabilities), cudnn))

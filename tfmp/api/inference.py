@@ -20,8 +20,10 @@ from tfmp.engines.choosing import choose_inference_runtime
 from tfmp.engines.opening import load_framework
 from tfmp.engines.runtime import ENGINE_NAMES, Runtime
 from tfmp.generate.loaded import LoadedModel
+from tfmp.hardware.driver import start_first_gpu
 from tfmp.hardware.nvml import query_gpus
 from tfmp.logs import log
+from tfmp.processes.background import in_background
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class ModelChoice:
 
     def load(self) -> LoadedModel:
         runtime = self.runtime()
+        if runtime.device == "gpu":
+            in_background(start_first_gpu)
         members = self.members()
         log.info(
             f"Using {'the ensemble of ' * (len(members) > 1)}{' and '.join(each.description for each in members)}, "

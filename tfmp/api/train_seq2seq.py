@@ -14,7 +14,7 @@ from tfmp.checkpoints.run_directory import RunDirectory
 from tfmp.config import Config
 from tfmp.data.identity import is_present
 from tfmp.data.stream import BatchShape
-from tfmp.diagnostics.benchmarks.autotune import Tuning
+from tfmp.diagnostics.benchmarks.autotune import Tuning, needs_no_trial
 from tfmp.diagnostics.benchmarks.baseline import Baseline
 from tfmp.diagnostics.benchmarks.memory import predicted_peak, state_bytes
 from tfmp.diagnostics.benchmarks.workload import Workload, expected_vocabulary
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from tfmp.tasks.seq2seq.task import Seq2SeqTask
     from tfmp.training.step import TrainingStep
     from tfmp.training.trainer import Preflight
+
+_NEWEST_TRIED = (9, 0)  # for a newer GPU Triton might crash, which only the comparison's process may do
 
 
 class Seq2SeqStartup(Startup[Seq2SeqPlan]):
@@ -60,15 +62,19 @@ class Seq2SeqStartup(Startup[Seq2SeqPlan]):
                 checking.require_fp16_range(workload, processes)
             baseline = Baseline(workload, processes) if self._wants_baseline() else None
             load_framework(runtime.backend)
+            hoped = replace(workload, kernels=choose_kernels(workload.config, runtime, processes.gpu_query))
+            loaded = self._load_beside_others(plan, hoped) if self._is_worth_loading_early(hoped) else None
             workload = replace(workload, kernels=fused_on_every_worker(self._kernels_for(workload), workers))
             tuning = Tuning(workload, processes, plan.run.path / "autotune.json") if workers.is_chief else None
-            loaded = self._load_beside_others(plan, tuning.likeliest) if tuning and workers.size == 1 else None
+            loaded = loaded if workload.kernels == hoped.kernels else None
+            if not loaded and tuning and workers.size == 1:
+                loaded = self._load_beside_others(plan, tuning.likeliest)
         self._passed_checks()
         workload = tuning.result() if tuning else workload
         shape = BatchShape(**workers.from_chief(asdict(workload.shape)) | {"replicas": runtime.replicas * workers.size})
         timed = self._baseline_for(workload, baseline, may_wait=bool(loaded) and runtime.replicas == 1)
         step, task = loaded or self._load(plan, workload)
-        task.shape = shape
+        task.shape, plan.stored = shape, None  # the devices hold it now
         from tfmp.tasks.seq2seq.validation import Validator
         from tfmp.training.trainer import Preflight
 
@@ -109,6 +115,13 @@ class Seq2SeqStartup(Startup[Seq2SeqPlan]):
                 return choice
         return verified_kernels(workload.config, self._runtime, workload.vocabulary, self._processes)
 
+    def _is_worth_loading_early(self, hoped: Workload) -> bool:
+        """With kernels that are still being compared. No trial of batch sizes may have to wait for that."""
+        target = hoped.kernels.target
+        if self._kernels.done() or self._workers.size > 1 or not target or target.capability > _NEWEST_TRIED:
+            return False
+        return hoped.config.train.batch_tokens != "auto" or needs_no_trial(hoped, self._processes)
+
     def _load_beside_others(self, plan: Seq2SeqPlan, likeliest: Workload) -> "tuple[TrainingStep, Seq2SeqTask] | None":
         """Loads and traces the step while the others work, where the GPU has room for that."""
         share = self._processes.share_for_caller(state_bytes(likeliest), predicted_peak(likeliest))
@@ -118,7 +131,7 @@ class Seq2SeqStartup(Startup[Seq2SeqPlan]):
             runtime = replace(share.limit(self._runtime), shares_gpu=True)
             step, task = self._load(plan, replace(likeliest, runtime=runtime))
             if self._processes.is_busy():
-                with step.engine.explaining_memory_errors(likeliest.memory_remedy):
+                with suppress(Exception):  # the comparison reports a kernel's fault, and the first step any other
                     step.prepare()
         return step, task
 
@@ -130,5 +143,4 @@ class Seq2SeqStartup(Startup[Seq2SeqPlan]):
             with engine.explaining_memory_errors(workload.memory_remedy):
                 task = replace(workload, runtime=engine.runtime).task(plan.dataset)
                 step = TrainingStep(engine, task, plan.stored)
-        plan.stored = None  # the devices hold it now
         return step, task

@@ -1,6 +1,7 @@
 """The `tfmp` command: picks the subcommand, and turns failures into exit codes."""
 
 import argparse
+import atexit
 import importlib
 import os
 import signal
@@ -34,6 +35,7 @@ COMMANDS = (
     "import_hf",
     "import_opennmt",
 )
+_QUICK = ("translate", "score", "evaluate")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -95,6 +97,10 @@ def run() -> NoReturn:
             signal.signal(number, signal.SIG_IGN)
     except KeyboardInterrupt:
         code = StoppedError.exit_code
+    if code == 0 and sys.argv[1] in _QUICK:
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(0)  # unloading the framework would take longer than a short job
     sys.exit(code)
 
 

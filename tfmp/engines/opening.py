@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from importlib import metadata
+from pathlib import Path
 
 from tfmp.engines.base import Engine
 from tfmp.engines.importing import import_quickly
@@ -25,7 +25,7 @@ _OPTIONAL_IMPORTS = {
     "tensorflow": ["jax", "scipy", "matplotlib", "pandas", "sklearn"],
     "jax": ["matplotlib", "sklearn"],
 }
-_PACKAGE_PREFIXES = ("keras", "tensorflow", "jax", "triton", "nvidia-cublas", "nvidia-cudnn", "nvidia-nccl")
+_PACKAGE_PREFIXES = ("keras", "tensorflow", "jax", "triton", "nvidia_cublas", "nvidia_cudnn", "nvidia_nccl")
 
 
 def choose_backend(wanted: str | None) -> str:
@@ -108,6 +108,7 @@ def load_framework(backend: str) -> None:
     """
     if loaded_backend():
         return
+    os.environ["KERAS_BACKEND"] = backend
     is_quiet = not os.environ.get("TFMP_FRAMEWORK_LOGS")
     with suppress(Exception), _native_output_hidden() if is_quiet else nullcontext():
         import_quickly(f"tfmp.engines.{backend}.engine", without=_OPTIONAL_IMPORTS[backend])
@@ -130,6 +131,6 @@ def _native_output_hidden() -> Iterator[None]:
 
 @functools.cache
 def package_versions() -> list[str]:
-    """Of all that a compiled step depends on, without loading any of it."""
-    installed = {f"{package.name}=={package.version}".lower() for package in metadata.distributions()}
+    """Of all that a compiled step depends on, without loading any of it, or reading all packages' metadata."""
+    installed = {found.stem.lower() for folder in sys.path for found in Path(folder).glob("*.dist-info")}
     return sorted(entry for entry in installed if entry.startswith(_PACKAGE_PREFIXES))

@@ -116,16 +116,6 @@ def cuda_capabilities() -> list[tuple[int, int]]:
     return capabilities
 
 
-def cuda_driver_version() -> tuple[int, int] | None:
-    """The newest CUDA that the driver knows, for where NVML cannot say."""
-    version = ctypes.c_int()
-    try:
-        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
-        return None
-    return None if failed else (version.value // 1000, version.value % 1000 // 10)
-
-
 def _read_gpu(index: int, handle: Any) -> GpuInfo:
     memory = query(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return GpuInfo(

@@ -32,7 +32,6 @@ from tfmp.kernels.reference import ReferenceKernels, angles_of
 from tfmp.kernels.target import Target
 from tfmp.kernels.tensors import add_bias, bias_or_zeros, flatten_rows, pair_terms, sum_over_rows
 from tfmp.kernels.triton import add_norm, attention, loss
-from tfmp.kernels.triton import rotary as turning
 from tfmp.kernels.triton.activation import Relu
 from tfmp.kernels.triton.launch import Launch, Launcher, Noise, noise_of
 from tfmp.kernels.triton.ptx import custom_call
@@ -49,7 +48,7 @@ def launcher_for(target: Target) -> Launcher:
 
 
 class FusedKernels(ReferenceKernels):
-    """`operations` names those to fuse, of attention, rotary, norm, activation, loss and adapter."""
+    """`operations` names those to fuse, of attention, norm, activation, loss and adapter."""
 
     leans_on_xla_fusion = False
 
@@ -82,30 +81,12 @@ class FusedKernels(ReferenceKernels):
         layers = [(x, replace(layer, bias=bias)) for (x, layer), bias in zip(inputs, constant, strict=True)]
         return [self.dense(*each) for each in layers], NO_HANDOVER
 
-    def rotate(self, projected: Tensor, positions: Tensor, rotary: Rotary, options: AttentionOptions) -> QKV:
-        if "rotary" not in self._operations:
-            return super().rotate(projected, positions, rotary, options)
-        return self._rotate(projected, positions, rotary, options, NO_HANDOVER)
-
-    def _rotate(
-        self, projected: Tensor, positions: Tensor, rotary: Rotary, options: AttentionOptions, handover: Handover
+    def project_rotated(
+        self, x: Tensor, layer: DenseWeights, positions: Tensor, rotary: Rotary, options: AttentionOptions
     ) -> QKV:
-        angles, norms = angles_of(positions, rotary), rotary.norms
-        waves = ops.concatenate([ops.cos(angles), ops.sin(angles)], axis=-1)  # XLA works these out once for all layers
-        settings = turning.Settings(options.heads, options.kv_heads, norms[0].epsilon if norms else None)
-
-        def forward(amax: Tensor | None, x: Tensor, gammas: Tensor | None, waves: Tensor) -> Any:
-            turned = self._launch(turning.forward(x, gammas, waves, settings))
-            return tuple(turned), (amax, x if norms else None, gammas, waves)
-
-        def backward(saved: Any, upstream: Tensor) -> Any:
-            amax, x, gammas, waves = saved
-            fp8 = handover.of_gradients(amax)
-            d_x, sums = self._launch(turning.backward(x, gammas, waves, upstream, settings, fp8))
-            return None, ops.cast(d_x, upstream.dtype), ops.sum(sums, axis=0) if norms else None, None
-
-        gammas = ops.stack([norm.gamma for norm in norms]) if norms else None
-        return QKV(bridge.with_gradient(forward, backward)(handover.amax, projected, gammas, waves))
+        if "attention" not in self._operations:
+            return super().project_rotated(x, layer, positions, rotary, options)
+        return QKV([self.projection(x, layer)], turning=(positions, rotary))
 
     def attention(self, qkv: QKV, options: AttentionOptions, mask: AttentionMask, dropout: Dropout | None) -> Tensor:
         if "attention" not in self._operations:
@@ -119,14 +100,19 @@ class FusedKernels(ReferenceKernels):
         settings = attention.Settings(
             options.heads, options.kv_heads, size, options.scale, mask.causal, noise, window, qkv.biases is not None
         )
+        biases, segments = bias_or_zeros(qkv.biases, settings.all_three), (mask.query_segments, mask.key_segments)
         fits_whole = width <= attention.WIDEST_ROW and size <= attention.WIDEST_HEAD and not window
-        operation = whole_rows if fits_whole and options.position_bias is None else in_blocks
-        if dropout and operation is in_blocks:
-            row_keys = pair_terms(dropout, options.heads, width)
-        differentiable = operation(self._launch, settings, len(parts), handover)
-        biases = bias_or_zeros(qkv.biases, settings.all_three)
-        labels = (mask.query_segments, mask.key_segments, row_keys)
-        return differentiable(handover.amax, biases, options.position_bias, *parts, *labels)[0]
+        if fits_whole and options.position_bias is None and not qkv.turning:
+            differentiable = whole_rows(self._launch, settings, len(parts), handover)
+            return differentiable(handover.amax, biases, *parts, *segments, row_keys)[0]
+        terms, gammas, waves = pair_terms(dropout, options.heads, width) if dropout else row_keys, None, None
+        if qkv.turning:
+            angles, norms = angles_of(*qkv.turning), qkv.turning[1].norms
+            waves = ops.concatenate([ops.cos(angles), ops.sin(angles)], axis=-1)  # XLA does this once for all layers
+            gammas = ops.stack([norm.gamma for norm in norms]) if norms else None
+            settings = settings._replace(is_turned=True, epsilon=norms[0].epsilon if norms else 0.0)
+        differentiable = in_blocks(self._launch, settings, len(parts), handover)
+        return differentiable(handover.amax, biases, *parts, *segments, terms, options.position_bias, gammas, waves)[0]
 
     def _handover_at(self, norm: NormWeights) -> Handover:
         return NO_HANDOVER

@@ -8,12 +8,12 @@ from tfmp.kernels.bridges import bridge
 from tfmp.kernels.fp8.casts import Handover
 from tfmp.kernels.interface import Tensor
 from tfmp.kernels.tensors import to_float32
-from tfmp.kernels.triton import attention, long_attention
+from tfmp.kernels.triton import attention, long_attention, rotary
 from tfmp.kernels.triton.launch import Launcher
 
 
 def whole_rows(launch: Launcher, settings: attention.Settings, count: int, handover: Handover) -> Any:
-    def forward(amax: Tensor | None, _biases: Tensor, _position_bias: None, *tensors: Tensor) -> Any:
+    def forward(amax: Tensor | None, _biases: Tensor, *tensors: Tensor) -> Any:
         projections, labels = tensors[:count], tensors[count:]
         results = launch(attention.forward(settings, projections, labels))
         return (results[0],), (amax, projections, labels, results)
@@ -23,34 +23,45 @@ def whole_rows(launch: Launcher, settings: attention.Settings, count: int, hando
         fp8 = handover.of_gradients(amax)
         *gradients, sums = launch(attention.backward(settings, projections, labels, results, upstream, fp8))
         gradients = [ops.cast(gradient, upstream.dtype) for gradient in gradients[:count]]
-        return None, ops.sum(sums, axis=0), None, *gradients, None, None, None
+        return None, ops.sum(sums, axis=0), *gradients, None, None, None
 
     return bridge.with_gradient(forward, backward)
 
 
 def in_blocks(launch: Launcher, settings: attention.Settings, count: int, handover: Handover) -> Any:
-    def forward(amax: Tensor | None, _biases: Tensor, bias: Tensor | None, *tensors: Tensor) -> Any:
-        projections, labels = tensors[:count], tensors[count:]
+    """After the arguments of `whole_rows` come the position bias, and the rotary positions' gammas and waves."""
+
+    def forward(amax: Tensor | None, _biases: Tensor, *tensors: Tensor) -> Any:
+        projections, (*labels, bias, gammas, waves) = tensors[:count], tensors[count:]
+        turned = launch(rotary.forward(settings, projections[0], gammas, waves)) if settings.is_turned else projections
+        operands = long_attention.Operands(turned, (projections if settings.epsilon else turned)[-1], labels, bias)
         tiling = long_attention.tilings_for(settings, labels[0].shape[1], bias is not None).forward
         spans = visible_spans(labels[0], labels[1], settings, tiling["BLOCK"])
-        context, log_totals = launch(long_attention.forward(settings, tiling, projections, labels, bias, spans))
-        return (context,), (amax, projections, labels, bias, context, log_totals)
+        context, log_totals = launch(long_attention.forward(settings, tiling, operands, spans))
+        return (context,), (amax, operands, (gammas, waves), context, log_totals)
 
     def backward(saved: Any, upstream: Tensor) -> Any:
-        amax, projections, labels, bias, context, log_totals = saved
-        tiling = long_attention.tilings_for(settings, labels[0].shape[1], bias is not None).backward
+        amax, operands, turning, context, log_totals = saved
+        labels, is_biased = operands.labels, operands.bias is not None
+        tiling = long_attention.tilings_for(settings, labels[0].shape[1], is_biased).backward
         products = ops.reshape(to_float32(upstream) * to_float32(context), (*context.shape[:2], settings.heads, -1))
         overlaps = ops.transpose(ops.sum(products, axis=-1), (0, 2, 1)) * (1 / settings.noise.scale)
         spans = (visible_spans(labels[n], labels[1 - n], settings, tiling["BLOCK"], bool(n)) for n in range(2))
         others, fp8 = (*spans, log_totals, overlaps, upstream), handover.of_gradients(amax)
-        *gradients, sums, d_bias = launch(
-            long_attention.backward(settings, tiling, projections, labels, bias, others, fp8)
-        )
+        *gradients, sums, d_bias = launch(long_attention.backward(settings, tiling, operands, others, turning, fp8))
         gradients = [ops.cast(gradient, upstream.dtype) for gradient in gradients[:count]]
-        d_bias = None if bias is None else ops.sum(d_bias, axis=0)
-        return None, ops.sum(sums, axis=0) if settings.sums_biases else None, d_bias, *gradients, None, None, None
+        d_biases = ops.sum(sums, axis=0) if settings.sums_biases else None
+        d_bias = ops.sum(d_bias, axis=0) if is_biased else None
+        d_gammas = _of_gammas(sums, settings) if settings.epsilon else None
+        return None, d_biases, *gradients, None, None, None, d_bias, d_gammas, None
 
     return bridge.with_gradient(forward, backward)
+
+
+def _of_gammas(sums: Tensor, settings: attention.Settings) -> Tensor:
+    size, count = settings.head_size, settings.heads + settings.kv_heads
+    by_head = ops.reshape(ops.sum(sums[:, : count * size], axis=0), (count, size))
+    return ops.stack([ops.sum(by_head[: settings.heads], axis=0), ops.sum(by_head[settings.heads :], axis=0)])
 
 
 def visible_spans(

@@ -72,13 +72,14 @@ class AttentionOptions:
 class QKV:
     """Attention's input. A layer that works on it first gives `QKV([query, key, value])`.
 
-    The other fields are work that `Kernels.project_qkv` has done early, or has left for attention to do on its way.
+    The other fields are work that the projection has done early, or has left for attention to do on its way.
     """
 
     parts: Sequence[Tensor]  # [qkv], [query, key_value] or [query, key, value], each [rows, positions, size]
     is_prepared: bool = False  # for the reference: positions come first, and the query is scaled
     biases: Tensor | None = None  # which are added already, and get their gradient from attention
     handover: Any = None  # the `fp8.casts.Handover` by which the parts' gradients go back in fp8
+    turning: "tuple[Tensor, Rotary] | None" = None  # the positions by which the queries and keys are yet to be turned
 
 
 @dataclass(frozen=True)
@@ -188,6 +189,7 @@ class Kernels(ABC):
     def project_rotated(
         self, x: Tensor, layer: DenseWeights, positions: Tensor, rotary: Rotary, options: AttentionOptions
     ) -> QKV:
+        """As with `project_qkv`, only `attention` may read the result of fused kernels."""
         return self.rotate(self.projection(x, layer), positions, rotary, options)
 
     @abstractmethod

@@ -10,6 +10,7 @@ from tfmp.layers.stack import Block
 class FeedForward(Block):
     kind = "feed_forward"
     input_role = "inner"
+    mixes_positions = False
 
     def __init__(self, name: str, policy: str, config: ModelConfig) -> None:
         if (own := config.feed_forward) is None:

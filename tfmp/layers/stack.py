@@ -27,11 +27,12 @@ class Block(NamedLayer):
     # the result is `last`'s as it is. In fp8, the norms then hand those two layers their tensors already scaled.
     input_role: str | None = None
     source_role: str | None = None  # of the dense layer that reads the encoded source, if one does
+    mixes_positions = True
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "call" in vars(cls) and "input_role" not in vars(cls):  # the promise was about another `call`
-            cls.input_role = None
+            cls.input_role, cls.mixes_positions = None, True
 
     def __init__(self, name: str, policy: str, config: ModelConfig, inner_size: int) -> None:
         super().__init__(name, policy)
@@ -110,12 +111,13 @@ class Stack(NamedLayer):
             x = normalize(x, self.embedding_norm.values())
         return ops.cast(drop(x, run.dropout(self.settings.dropout, site)), self.compute_dtype)
 
-    def call(self, x: Tensor, rows: Rows) -> Tensor:
+    def call(self, x: Tensor, rows: Rows, pick: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """`pick` takes the positions that are wanted, which saves a last block that mixes none from the others."""
         if self.position_bias is not None:
             rows = replace(rows, position_bias=self.position_bias.for_rows(shape_of(x)[1]))
         if rows.run.recompute:
-            return self._run(x, rows.run, lambda block, inputs: _recomputed(block, inputs, rows))
-        return self._run(x, rows.run, lambda block, inputs: block(inputs, rows=rows))
+            return self._run(x, rows.run, lambda block, inputs: _recomputed(block, inputs, rows), pick)
+        return self._run(x, rows.run, lambda block, inputs: block(inputs, rows=rows), pick)
 
     def decode(self, x: Tensor, step: Step) -> Tensor:
         return self._run(x, INFERENCE, lambda block, inputs: block.decode(inputs, step))
@@ -133,7 +135,13 @@ class Stack(NamedLayer):
         firsts = [f"{block.name}.{block.input_role}" if block.input_role else None for block in self.blocks]
         return dict(zip(norms, map(Neighbours, [None, *lasts], [*firsts, None]), strict=True))
 
-    def _run(self, x: Tensor, run: Pass, apply: Callable[[Block, Tensor], Tensor]) -> Tensor:
+    def _run(
+        self,
+        x: Tensor,
+        run: Pass,
+        apply: Callable[[Block, Tensor], Tensor],
+        pick: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
         norms = [block.norm.values() for block in self.blocks]
         residual = x
         if self.final_norm is not None:
@@ -141,11 +149,13 @@ class Stack(NamedLayer):
             first, *norms = (*norms, self.final_norm.values())
             residual, x = run.kernels.first_norm(x, first)
         for block, norm in zip(self.blocks, norms, strict=True):
+            if pick and block is self.blocks[-1] and not block.mixes_positions:
+                residual, x, pick = pick(residual), pick(x), None
             branch = apply(block, x)
             dropout = run.dropout(self.settings.dropout, block.last.name)
             total, x = run.kernels.add_norm(residual, branch, block.last.values().bias, dropout, norm)
             residual = x if self.final_norm is None else total
-        return x
+        return pick(x) if pick else x
 
 
 def _recomputed(block: Block, x: Tensor, rows: Rows) -> Tensor:

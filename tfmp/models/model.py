@@ -221,6 +221,7 @@ class TranslationModel(keras.Model):
             table = self.target_embedding if embedding is None else embedding
             is_reached = any(map(trains, (table, stack.position_bias, stack.positions, stack.embedding_norm)))
             for block in stack.blocks:
+                before_block = flops[stack.name]
                 on_source = {w.name for w in getattr(block, block.source_role).weights} if block.source_role else set()
                 is_reached = is_reached or trains(block) or (bool(on_source) and is_trained_below["encoder"])
                 flops[stack.name] += block.attention_flops(width) * (1 + 2 * is_reached)
@@ -232,7 +233,7 @@ class TranslationModel(keras.Model):
         output = self.target_embedding if self.output_embedding is None else self.output_embedding
         passes = 1 + trains(output) + is_trained_below["decoder"]
         if self.encoder is None:
-            flops["encoder"] = flops["decoder"]
+            flops["encoder"] = flops["decoder"] if block.mixes_positions else before_block  # a prompt skips it
         flops["decoder"] += 2 * self.target_vocab_size * self.settings.hidden_size * passes
         return float(flops["encoder"]), float(flops["decoder"])
 

@@ -10,7 +10,8 @@ from tfmp.engines.choosing import visible_capabilities
 from tfmp.engines.runtime import Runtime
 from tfmp.errors import InputError
 from tfmp.frameworks import gpu_install, release
-from tfmp.hardware.nvml import GpuQuery, cuda_driver_version
+from tfmp.hardware.driver import cuda_driver_version
+from tfmp.hardware.nvml import GpuQuery
 from tfmp.kernels.interface import LARGEST_MERGED_RANK, Kernels
 from tfmp.kernels.target import Target
 from tfmp.models.blocks import layer_sizes
@@ -76,8 +77,6 @@ def choose_kernels(config: Config, runtime: Runtime, gpu_query: GpuQuery) -> Ker
     operations = ["attention", "norm", "activation", "loss", *([FP8_CASTS] if runtime.precision == "fp8" else [])]
     if config.model.feed_forward is None:
         operations.remove("activation")
-    if config.model.rotary_theta:
-        operations.append("rotary")
     lora = config.train.lora
     if lora and not lora.dropout and lora.rank <= LARGEST_MERGED_RANK and runtime.precision != "fp8":
         operations.append("adapter")
@@ -140,7 +139,7 @@ def _misfits(config: Config) -> dict[str, str]:
         misfits["attention"] = f"`data.max_length` is over {_WIDEST_ROW}"
     if model.head_width not in _HEAD_SIZES:
         size = "`model.head_size`" if model.head_size else "`model.hidden_size` / `model.heads`"
-        misfits["attention"] = misfits["rotary"] = f"{size} is none of {_HEAD_SIZES}"
+        misfits["attention"] = f"{size} is none of {_HEAD_SIZES}"
     if model.hidden_size > _WIDEST_NORM:
         misfits["norm"] = f"`model.hidden_size` is over {_WIDEST_NORM}"
     sizes = {"data.max_length": width, "model.hidden_size": model.hidden_size}

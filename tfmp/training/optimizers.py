@@ -18,7 +18,6 @@ _MUON_MOMENTUM = "muon_momentum"
 MOMENTS = ("adam_mean", "adam_square", _MUON_MOMENTUM)
 MOMENTUM = 0.95
 _ROUNDS = 5
-SHARE = True
 # Jordan's quintic, which raises small singular values fastest and leaves them between about 0.7 and 1.2.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.7750, 2.0315
 _SMALLEST_NORM = 1e-7
@@ -58,7 +57,7 @@ class Optimizer:
         # XLA updates vectors in one kernel if they share an input, and a kernel for each costs more than its work.
         shared = functools.cache(lambda size: bridge.optimization_barrier(ops.ones(size) * shrink)[0])
         for name, gradient in gradients.items():
-            gradient = gradient * (shared(tuple(gradient.shape)) if len(gradient.shape) == 1 and SHARE else shrink)
+            gradient = gradient * (shared(tuple(gradient.shape)) if len(gradient.shape) == 1 else shrink)
             if self.uses_muon(name):
                 momentum = new[_MUON_MOMENTUM][name] = MOMENTUM * state[_MUON_MOMENTUM][name] + gradient
                 steps[name] = gradient + MOMENTUM * momentum  # Nesterov's

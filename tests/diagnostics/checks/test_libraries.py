@@ -16,7 +16,7 @@ from tfmp.api.startup import TrainOptions
 from tfmp.api.train_seq2seq import Seq2SeqStartup
 from tfmp.distributed.process_group import ProcessGroup
 from tfmp.errors import CrashError, HardwareError
-from tfmp.hardware import nvml
+from tfmp.hardware import driver, nvml
 from tfmp.hardware.cudnn import Cudnn, installed_cudnn
 
 V100, P100, T4, A100, H100 = (7, 0), (6, 0), (7, 5), (8, 0), (9, 0)
@@ -27,7 +27,7 @@ NEW_CUDNN = Cudnn((9, 29), "libcudnn.so.9", True)
 def faults(monkeypatch):
     def find(capability, backend="tensorflow", cudnn=NEW_CUDNN, driver_cuda="12.5", loaded_driver=None):
         monkeypatch.setattr(checking, "installed_cudnn", lambda _: cudnn)
-        monkeypatch.setattr(nvml, "cuda_driver_version", lambda: loaded_driver)
+        monkeypatch.setattr(driver, "cuda_driver_version", lambda: loaded_driver)
         gpu_query = replace(gpu_query_of("GPU", capability), driver_cuda=driver_cuda)
         return checking.library_faults(replace(GPU, backend=backend), gpu_query)
 

@@ -40,7 +40,7 @@ class Tuning:
             self._choices = dict(json.loads(memo.read_text())["choices"]) if memo else {}
             self.likeliest = replace(workload, shape=BatchShape(**self._choices[self._key]))
             return
-        if _needs_no_trial(whole := workload.auto_sizes()[0], processes):
+        if needs_no_trial(whole := workload.auto_sizes()[0], processes):
             log.info(
                 f"Taking each update in one micro-batch, which needs about {format_gib(predicted_peak(whole))} of the "
                 f"{format_gib(processes.free_memory or 0)} that are free"
@@ -63,7 +63,7 @@ class Tuning:
         return best
 
 
-def _needs_no_trial(largest: Workload, processes: SideBySide) -> bool:
+def needs_no_trial(largest: Workload, processes: SideBySide) -> bool:
     """Dividing an update only adds work. The prediction has been held against a GPU for the fused Transformer alone."""
     is_predictable = largest.config.model.type == DEFAULT_FAMILY and "attention" in largest.kernels.fused
     return is_predictable and largest.shape.micro_batches == 1 and processes.is_roomy_for(predicted_peak(largest))

@@ -23,7 +23,7 @@ from tfmp.processes.side_by_side import WHOLE_GPU, SideBySide
 from tfmp.tasks.keras_model.plan import KerasCode
 from tfmp.training.kernel_choice import KernelChoice
 
-_REQUEST = Request(steps=2, windows=3, window_seconds=1.0, warm_up_steps=2)
+_REQUEST = Request(steps=1, windows=3, window_seconds=1.0, warm_up_steps=2)
 # With `batch_tokens: auto`, fp32 is timed before the batch is chosen. A micro-batch of this size fills a GPU.
 _ENOUGH_TOKENS = 16_384
 _TIMING = "Timing true fp32 in a process of its own (--nobaseline skips this)"

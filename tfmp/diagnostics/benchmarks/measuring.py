@@ -15,6 +15,7 @@ from tfmp.diagnostics.checks.profile import Profile, profile
 from tfmp.engines import open_engine
 from tfmp.engines.base import Engine
 from tfmp.engines.facts import FrameworkFacts, Inspection
+from tfmp.engines.opening import load_framework
 from tfmp.engines.remedies import explaining_no_gpu
 from tfmp.errors import OutOfMemoryError
 from tfmp.hardware.monitor import GpuMonitor, GpuReading
@@ -113,6 +114,8 @@ def measure(subject: Subject, request: Request, memory_share: MemoryShare) -> Me
 
 @contextmanager
 def engine_for(subject: Subject, memory_share: MemoryShare) -> Iterator[Engine]:
+    if isinstance(subject, Workload):  # any other has a user's code
+        load_framework(subject.runtime.backend)
     with memory_share.compiling(), explaining_no_gpu(subject.runtime):
         engine = open_engine(memory_share.limit(subject.runtime))
     with engine.explaining_memory_errors(subject.memory_remedy):

@@ -17,7 +17,6 @@ from tfmp.kernels.fp8 import OUTPUT_LAYER, AmaxHistory, Neighbours
 from tfmp.kernels.fused import FusedKernels
 from tfmp.kernels.interface import (
     LARGEST_MERGED_RANK,
-    QKV,
     RELU,
     Activation,
     Adapter,
@@ -103,14 +102,14 @@ class Cases:
 
     def of(self, operation: str) -> list[Case]:
         if operation == FP8_CASTS:
-            turned = [self._rotary(in_fp8=True)] if self._model.rotary_theta else []
+            turned = [self._rotary_in_fp8()] if self._model.rotary_theta else []
             return [self._feed_forward(in_fp8=True), self._handovers(), *turned]
         if operation == "adapter" and (lora := self._config.train.lora):
             return [self._adapter(parts * lora.rank) for parts in (1, 2, 3) if parts * lora.rank <= LARGEST_MERGED_RANK]
         builders = {"attention": self._attention, "norm": self._norm, "activation": self._feed_forward}
         if operation == "attention" and (window := getattr(self._model, "window", None)) and window < self._width:
             return [self._attention(), self._attention(window)]
-        return [(builders | {"rotary": self._rotary}).get(operation, self._loss)()]
+        return [builders.get(operation, self._loss)()]
 
     def _normal(self, *shape: int, scale: float = 1.0) -> np.ndarray:
         return self._generator.standard_normal(shape, np.float32) * np.float32(scale)
@@ -122,29 +121,27 @@ class Cases:
     def _dropout(rate: float, rows: int) -> Dropout | None:
         return Dropout(rate, ops.arange(rows, dtype="int32") * 7919, "case") if rate else None
 
-    def _rotary(self, in_fp8: bool = False) -> Case:
-        """In fp8 it follows a dense layer, to which it hands its gradient."""
-        model, generator = self._model, self._generator
-        options = AttentionOptions(model.heads, model.key_value_heads, 1.0)
-        shape = (1, self._width, model.attention_size + 2 * model.key_size)
-        positions = generator.integers(self._width, size=shape[:2], dtype=np.int32)
-        frequencies = generator.random(model.head_width // 2, np.float32)
+    def _rotary_of(self, gammas: Sequence[Tensor]) -> Rotary:
+        frequencies = np.geomspace(1, 1e-3, self._model.head_width // 2, dtype=np.float32)
+        return Rotary(frequencies, tuple(NormWeights(gamma, None, self._model.norm_epsilon) for gamma in gammas))
 
-        def function(kernels: Kernels, x: Tensor, *weights: Tensor) -> Tensor:
-            norms = tuple(NormWeights(gamma, None, model.norm_epsilon) for gamma in weights[in_fp8:])
-            turning = ops.convert_to_tensor(positions), Rotary(frequencies, norms), options
-            if in_fp8:
-                kernels = _in_fp8(kernels, np.array([8, 1, 32], np.float32), ["qkv"])
-                qkv = kernels.project_rotated(self._narrow(x), DenseWeights("qkv", weights[0], None), *turning)
-            else:
-                qkv = kernels.rotate(self._narrow(x), *turning)
-            return to_float32(ops.concatenate(qkv.parts, axis=-1))
+    def _gammas(self) -> list[np.ndarray]:
+        model = self._model
+        return [1 + self._normal(model.head_width, scale=0.3) for _ in range(2 * getattr(model, "qk_norm", False))]
 
-        gammas = [self._normal(model.head_width) for _ in range(2 * getattr(model, "qk_norm", False))]
-        if not in_fp8:
-            return Case(function, [self._normal(*shape), *gammas], shape)
-        inputs = [self._normal(*shape[:2], 64), self._normal(64, shape[2], scale=1 / 8), *gammas]
-        return Case(function, inputs, shape, _FP8_TOLERANCE)
+    def _rotary_in_fp8(self) -> Case:
+        """Attention turns its gradient back, and hands it to the dense layer before it."""
+        model, ids = with_heads_compared(self._model, self._width), np.arange(self._width, dtype=np.int32)[None]
+        options = AttentionOptions(model.heads, model.key_value_heads, model.head_width**-0.5)
+
+        def function(kernels: Kernels, x: Tensor, kernel: Tensor, *gammas: Tensor) -> Tensor:
+            kernels, positions = _in_fp8(kernels, np.array([8, 1, 32], np.float32), ["qkv"]), ops.convert_to_tensor(ids)
+            layer, segments = DenseWeights("qkv", kernel, None), positions // 8 + 1
+            qkv = kernels.project_rotated(self._narrow(x), layer, positions, self._rotary_of(gammas), options)
+            return to_float32(kernels.attention(qkv, options, AttentionMask(segments, segments, True), None))
+
+        inputs = self._normal(*ids.shape, 64), self._normal(64, model.attention_size + 2 * model.key_size, scale=1 / 8)
+        return Case(function, [*inputs, *self._gammas()], (*ids.shape, model.attention_size), _FP8_CHAIN_TOLERANCE)
 
     def _adapter(self, rank: int) -> Case:
         """The adapters of up to three layers that lie side by side are one. A few inputs are enough."""
@@ -167,9 +164,10 @@ class Cases:
         # Two rows, since the reference's memory grows with the square of the width: mixed lengths, and one sentence.
         mixed = np.repeat(np.arange(width) + 1, np.resize([3, 23, 1, 70], width))[:width]
         segments, rows = np.stack([mixed, np.ones(width)]).astype(np.int32), 2
+        positions = self._generator.integers(width, size=segments.shape, dtype=np.int32)
 
         def function(
-            kernels: Kernels, x: Tensor, memory: Tensor, kernel: Tensor, bias: Tensor, last: Tensor, line: Tensor = None
+            kernels: Kernels, x: Tensor, memory: Tensor, kernel: Tensor, bias: Tensor, last: Tensor, *more: Tensor
         ) -> Tensor:
             x, memory, ids = self._narrow(x), self._narrow(memory), ops.convert_to_tensor(segments)
             dropout, output = self._dropout(self._model.attention_dropout, rows), DenseWeights("", last, None)
@@ -177,12 +175,13 @@ class Cases:
                 DenseWeights("", kernel[:, part], bias[part])
                 for part in (slice(None), slice(hidden), slice(hidden, None))
             )
-            biased = replace(options, position_bias=line)
-            qkv = (
-                QKV([kernels.projection(x, whole)])
-                if model.rotary_theta
-                else kernels.project_qkv([(x, whole)], options)
-            )
+            biased = replace(options, position_bias=more[0] if model.position_encoding == "relative" else None)
+            if model.rotary_theta:
+                qkv = kernels.project_rotated(
+                    x, whole, ops.convert_to_tensor(positions), self._rotary_of(more), options
+                )
+            else:
+                qkv = kernels.project_qkv([(x, whole)], options)
             x = kernels.projection(
                 kernels.attention(qkv, biased, AttentionMask(ids, ids, True, window), dropout), output
             )
@@ -199,7 +198,7 @@ class Cases:
         weights = (self._normal(hidden, all_three, scale=scale * softening), self._normal(all_three, scale=0.1))
         inputs = [self._normal(*shape), self._normal(*shape), *weights, self._normal(hidden, hidden, scale=scale)]
         if model.position_encoding != "relative":
-            return Case(function, inputs, shape)
+            return Case(function, [*inputs, *self._gammas()], shape)
         # The position bias's gradient is a small sum of terms that nearly cancel, so rounding weighs more in it.
         return Case(function, [*inputs, self._normal(model.heads, 2 * width)], shape, 2 * _TOLERANCE)
 

@@ -12,7 +12,7 @@ from tfmp.config import Config
 from tfmp.data.tokenizer import Vocabulary
 from tfmp.engines import Runtime, open_engine
 from tfmp.engines.choosing import visible_capabilities
-from tfmp.engines.opening import package_versions
+from tfmp.engines.opening import load_framework, package_versions
 from tfmp.engines.remedies import explaining_no_gpu
 from tfmp.errors import CrashError
 from tfmp.files import cache_root, digest_of, file_sha256, write_atomically
@@ -81,6 +81,7 @@ def find_faults(
     config: Config, runtime: Runtime, choice: KernelChoice, operations: Sequence[str], memory_share: MemoryShare
 ) -> dict[str, str]:
     """Why each operation that cannot be trusted cannot. Meant for a child process, as a bad kernel can crash one."""
+    load_framework(runtime.backend)
     with memory_share.compiling():
         with explaining_no_gpu(runtime):
             engine = open_engine(replace(memory_share.limit(runtime), replicas=1, xla=True, tf32=True))

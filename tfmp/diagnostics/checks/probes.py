@@ -13,6 +13,7 @@ from tfmp.diagnostics.checks.profile import Profile, profile
 from tfmp.engines import Runtime, open_engine
 from tfmp.engines.base import Engine
 from tfmp.engines.facts import FrameworkFacts
+from tfmp.engines.opening import load_framework
 from tfmp.errors import HardwareError
 from tfmp.hardware.monitor import GpuMonitor
 from tfmp.hardware.nvml import query_gpus
@@ -53,6 +54,7 @@ def run_probes(
     runtime: Runtime, precisions: Sequence[str], trace: bool, alone: bool, memory_share: MemoryShare
 ) -> Probes:
     """Unless `alone`, they are timed while others compile, and so may seem slow."""
+    load_framework(runtime.backend)
     with memory_share.compiling():
         try:
             engine = open_engine(replace(runtime, shares_gpu=True))

@@ -57,10 +57,10 @@ class Fp8Kernels(FusedKernels):
     def project_rotated(
         self, x: Tensor, layer: DenseWeights, positions: Tensor, rotary: Rotary, options: AttentionOptions
     ) -> QKV:
-        if "rotary" not in self._operations or layer.adapter:
+        if "attention" not in self._operations or layer.adapter:
             return super().project_rotated(x, layer, positions, rotary, options)
         projected = self._dense(x, layer, is_gradient_fp8=True, trains_bias=layer.bias is not None)
-        return self._rotate(projected, positions, rotary, options, Handover(self._values, self._entries(layer.name)))
+        return QKV([projected], handover=Handover(self._values, self._entries(layer.name)), turning=(positions, rotary))
 
     def _handover_at(self, norm: NormWeights) -> Handover:
         before, after = self.amax_history.neighbours.get(norm.name, Neighbours(None, None))

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tfmp.kernels.fp8.casts import Fp8Outputs, scale_for, scale_inputs, shaped_for
 from tfmp.kernels.interface import Tensor
-from tfmp.kernels.triton.launch import Launch, Noise, Shaped, dropped, integers, like
+from tfmp.kernels.triton.launch import Launch, Noise, Shaped, dropped, integers, last_first, like
 
 # 528 programs are one full wave on an H100: 4 on each of its 132 multiprocessors.
 TILING = {"forward_elements": 1024, "backward_elements": 1024, "backward_programs": 528, "num_warps": 4, "stages": 3}
@@ -33,7 +33,7 @@ def add_norm_forward(
     EPSILON: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
     CENTRE: tl.constexpr,
 ) -> None:  # fmt: skip
-    tokens, columns = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None], tl.arange(0, COLUMNS)[None, :]
+    tokens, columns = (last_first() * TILE + tl.arange(0, TILE))[:, None], tl.arange(0, COLUMNS)[None, :]
     inside, at = (tokens < TOKENS) & (columns < HIDDEN), tokens.to(tl.int64) * HIDDEN + columns
     scale = scale_for(normed, amax, entry)
     x = tl.load(branch + at, inside, 0.0).to(tl.float32) + tl.load(bias + columns, columns < HIDDEN, 0.0)
@@ -60,7 +60,7 @@ def add_norm_backward(
     d_bias = tl.zeros((TILE, COLUMNS), tl.float32)
     d_gamma, d_beta = d_bias, d_bias
     for tile in tl.range(TILES, num_stages=STAGES):
-        tokens = ((tile * tl.num_programs(0) + tl.program_id(0)) * TILE + tl.arange(0, TILE))[:, None]
+        tokens = (((TILES - 1 - tile) * tl.num_programs(0) + tl.program_id(0)) * TILE + tl.arange(0, TILE))[:, None]
         inside, at = (tokens < TOKENS) & (columns < HIDDEN), tokens.to(tl.int64) * HIDDEN + columns
         x = tl.load(total + at, inside, 0.0).to(tl.float32)
         d_y = tl.load(d_normed + at, inside, 0.0).to(tl.float32)

@@ -172,8 +172,10 @@ class Settings(NamedTuple):
     scale: float
     causal: bool
     noise: Noise
-    window: int | None = None  # these two are for `long_attention` alone
+    window: int | None = None  # from here on, they are for `long_attention` alone
     sums_biases: bool = True
+    is_turned: bool = False  # by rotary positions
+    epsilon: float = 0.0  # of the norms that come before those, or 0 where there are none
 
     @property
     def all_three(self) -> int:

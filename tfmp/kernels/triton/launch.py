@@ -43,10 +43,16 @@ def integers(*values: int) -> np.ndarray:
 
 
 @triton.jit
+def last_first() -> tl.tensor:
+    """This program's place, counted from the end: what the matmul before it wrote last is still in the cache."""
+    return tl.num_programs(0) - 1 - tl.program_id(0)
+
+
+@triton.jit
 def tile_of(TOKENS: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
     """This program's band of tokens, its tokens and columns, their offsets, and which of them exist."""
     ACROSS: tl.constexpr = (SIZE + COLUMNS - 1) // COLUMNS
-    band = tl.program_id(0) // ACROSS
+    band = last_first() // ACROSS
     tokens = (band * TILE + tl.arange(0, TILE))[:, None]
     columns = (tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     return band, tokens, columns, tokens.to(tl.int64) * SIZE + columns, (tokens < TOKENS) & (columns < SIZE)

@@ -25,6 +25,7 @@ from tfmp.kernels.triton.attention import (
     store_head,
 )
 from tfmp.kernels.triton.launch import LOG2_E, Launch, Shaped, integers, mixed
+from tfmp.kernels.triton.rotary import store_turned_back
 
 _WIDEST_HASHED_ROW = tl.constexpr(WIDEST_HASHED_ROW)
 _NO_QUERY, _NO_KEY = tl.constexpr(-128), tl.constexpr(-256)  # the segments of a tile's positions past the row's end
@@ -105,8 +106,9 @@ def _is_kept(own: tl.tensor, other: tl.tensor, WIDTH: tl.constexpr, THRESHOLD: t
 
 @triton.jit
 def long_attention_forward(
-    first: tl.tensor, second: tl.tensor, query_segments: tl.tensor, key_segments: tl.tensor, terms: tl.tensor,
-    lookahead: tl.tensor, position_bias: tl.tensor, key_spans: tl.tensor, context: tl.tensor, log_totals: tl.tensor,
+    first: tl.tensor, second: tl.tensor, third: tl.tensor, query_segments: tl.tensor, key_segments: tl.tensor,
+    terms: tl.tensor, lookahead: tl.tensor, position_bias: tl.tensor, key_spans: tl.tensor, context: tl.tensor,
+    log_totals: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, STEP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
     SCALE: tl.constexpr, GROUP: tl.constexpr, BIASED: tl.constexpr, REACH: tl.constexpr, LOOPS: tl.constexpr,
@@ -116,7 +118,7 @@ def long_attention_forward(
     TO_BASE_2: tl.constexpr = LOG2_E * SCALE
     row, head, block, block_start = _block_of(WIDTH, HEADS, BLOCK)
     queries, at_totals = block_start + tl.arange(0, BLOCK), (row * HEADS + head) * WIDTH
-    values_start = second + row * WIDTH * KEY_STRIDE + KEY_STRIDE - KEY_SIZE + head // GROUP * SIZE
+    at_values = row * WIDTH * KEY_STRIDE + KEY_STRIDE - KEY_SIZE + head // GROUP * SIZE
     query = load_head(first + row * WIDTH * QUERY_STRIDE + head * SIZE, queries, QUERY_STRIDE, WIDTH, SIZE)
     own = places(query_segments + row * WIDTH, queries, tl.load(lookahead), _NO_QUERY, WIDTH)
     own_terms = _along(terms + 2 * at_totals, queries, WIDTH) if THRESHOLD else 0
@@ -127,8 +129,8 @@ def long_attention_forward(
     for is_clear in tl.static_range(LOOPS):
         for step in range(walk[1 + 2 * is_clear]):
             keys = _positions(walk, step, STEP, is_clear)
-            key = load_head(values_start - KEY_SIZE, keys, KEY_STRIDE, WIDTH, SIZE)
-            value = load_head(values_start, keys, KEY_STRIDE, WIDTH, SIZE)
+            key = load_head(second + at_values - KEY_SIZE, keys, KEY_STRIDE, WIDTH, SIZE)
+            value = load_head(third + at_values, keys, KEY_STRIDE, WIDTH, SIZE)
             scores = tl.dot(query, tl.trans(key))
             if not is_clear:
                 gaps = own[:, None] - places(key_segments + row * WIDTH, keys, 0, _NO_KEY, WIDTH)[None, :]
@@ -163,14 +165,15 @@ def _store_in_line(line: tl.tensor, start: tl.tensor, sums: tl.tensor, WIDTH: tl
 
 @triton.jit
 def long_attention_backward(
-    first: tl.tensor, second: tl.tensor, query_segments: tl.tensor, key_segments: tl.tensor, terms: tl.tensor,
-    lookahead: tl.tensor, position_bias: tl.tensor, key_spans: tl.tensor, query_spans: tl.tensor,
-    log_totals: tl.tensor, overlaps: tl.tensor, upstream: tl.tensor, amax: tl.tensor, entries: tl.tensor,
-    d_first: tl.tensor, d_second: tl.tensor, partial_sums: tl.tensor, partial_d_bias: tl.tensor,
+    first: tl.tensor, second: tl.tensor, third: tl.tensor, query_segments: tl.tensor, key_segments: tl.tensor,
+    terms: tl.tensor, lookahead: tl.tensor, position_bias: tl.tensor, key_spans: tl.tensor, query_spans: tl.tensor,
+    log_totals: tl.tensor, overlaps: tl.tensor, upstream: tl.tensor, gammas: tl.tensor, waves: tl.tensor,
+    amax: tl.tensor, entries: tl.tensor, d_first: tl.tensor, d_second: tl.tensor, partial_sums: tl.tensor,
+    partial_d_bias: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr,
     SIZE: tl.constexpr, QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, THRESHOLD: tl.constexpr,
     KEEP_SCALE: tl.constexpr, SCALE: tl.constexpr, GROUP: tl.constexpr, BIASED: tl.constexpr, REACH: tl.constexpr,
-    LOOPS: tl.constexpr, SUM: tl.constexpr,
+    LOOPS: tl.constexpr, SUM: tl.constexpr, TURNED: tl.constexpr, EPSILON: tl.constexpr,
 ) -> None:  # fmt: skip
     """A block is taken as keys and then as queries. That scores each pair twice, but needs no atomic sums, whose
     order would differ from run to run. Dropout's scale is left to the end, so `overlaps` come divided by it."""
@@ -180,52 +183,58 @@ def long_attention_backward(
     row, kv_head, block, block_start = _block_of(WIDTH, HEADS // GROUP, BLOCK)
     positions, ahead = block_start + tl.arange(0, BLOCK), tl.load(lookahead)
     at_values = row * WIDTH * KEY_STRIDE + KEY_STRIDE - KEY_SIZE + kv_head * SIZE
-    sums = partial_sums + block * (HIDDEN + 2 * KEY_SIZE) + tl.arange(0, SIZE)
+    sums, waves = partial_sums + block * (HIDDEN + 2 * KEY_SIZE), waves + row * WIDTH * SIZE
     d_keys_and_values, query_scale, key_scale = gradient_targets(
         d_first, d_second, amax, entries, QUERY_STRIDE > HIDDEN
     )
 
     # As keys. Scores are [keys, queries], so that the keys' and values' gradients need no transpose.
     own_key = load_head(second + at_values - KEY_SIZE, positions, KEY_STRIDE, WIDTH, SIZE)
-    own_value = load_head(second + at_values, positions, KEY_STRIDE, WIDTH, SIZE)
+    own_value = load_head(third + at_values, positions, KEY_STRIDE, WIDTH, SIZE)
     own = places(key_segments + row * WIDTH, positions, 0, _NO_KEY, WIDTH)
     d_key, d_value = tl.zeros((BLOCK, SIZE), tl.float32), tl.zeros((BLOCK, SIZE), tl.float32)
     walk = _walk(query_spans + 4 * block, QUERIES, LOOPS)
-    for member in tl.range(GROUP, disable_licm=True):  # what it would hoist, it would spill
-        head = kv_head * GROUP + member
-        at_queries, at_context = row * WIDTH * QUERY_STRIDE + head * SIZE, row * WIDTH * HIDDEN + head * SIZE
-        at_totals, bias = (row * HEADS + head) * WIDTH, position_bias + head * 2 * WIDTH
-        own_terms = _along(terms + 2 * at_totals + WIDTH, positions, WIDTH) if THRESHOLD else 0
-        for is_clear in tl.static_range(LOOPS):
-            for step in range(walk[1 + 2 * is_clear]):
-                queries = _positions(walk, step, QUERIES, is_clear)
-                query = load_head(first + at_queries, queries, QUERY_STRIDE, WIDTH, SIZE)
-                d_context = load_head(upstream + at_context, queries, HIDDEN, WIDTH, SIZE)
-                scores = tl.dot(own_key, tl.trans(query))
-                if not is_clear:
-                    theirs = places(query_segments + row * WIDTH, queries, ahead, _NO_QUERY, WIDTH)
-                    gaps, offsets = theirs[None, :] - own[:, None], positions[:, None] - queries[None, :]
-                    scores = _masked(scores, gaps, bias, offsets, WIDTH, REACH, SCALE, BIASED)
-                probabilities = tl.exp2(scores * TO_BASE_2 - _along(log_totals + at_totals, queries, WIDTH)[None, :])
-                weights = probabilities
-                if THRESHOLD:
-                    kept = _is_kept(own_terms, _along(terms + 2 * at_totals, queries, WIDTH), WIDTH, THRESHOLD)
-                    weights = tl.where(kept, probabilities, 0.0)
-                d_value = tl.dot(weights.to(query.dtype), d_context, d_value)
-                d_scores = weights * tl.dot(own_value, tl.trans(d_context))
-                d_scores -= probabilities * _along(overlaps + at_totals, queries, WIDTH)[None, :]
-                d_key = tl.dot(d_scores.to(query.dtype), query, d_key)
-    d_key, d_value = d_key * (KEEP_SCALE * SCALE * key_scale), d_value * KEEP_SCALE
-    store_head(d_keys_and_values + at_values - KEY_SIZE, positions, d_key, KEY_STRIDE, WIDTH, SIZE)
+    own_terms = _along(terms + (2 * (row * HEADS + kv_head) + 1) * WIDTH, positions, WIDTH) if THRESHOLD else 0
+    for is_clear in tl.static_range(LOOPS):
+        for step in range(GROUP * walk[1 + 2 * is_clear]):  # as one loop, the next head's loads start early too
+            head, queries = kv_head * GROUP + step % GROUP, _positions(walk, step // GROUP, QUERIES, is_clear)
+            at_totals, bias = (row * HEADS + head) * WIDTH, position_bias + head * 2 * WIDTH
+            query = load_head(first + row * WIDTH * QUERY_STRIDE + head * SIZE, queries, QUERY_STRIDE, WIDTH, SIZE)
+            d_context = load_head(upstream + row * WIDTH * HIDDEN + head * SIZE, queries, HIDDEN, WIDTH, SIZE)
+            scores = tl.dot(own_key, tl.trans(query))
+            if not is_clear:
+                theirs = places(query_segments + row * WIDTH, queries, ahead, _NO_QUERY, WIDTH)
+                gaps, offsets = theirs[None, :] - own[:, None], positions[:, None] - queries[None, :]
+                scores = _masked(scores, gaps, bias, offsets, WIDTH, REACH, SCALE, BIASED)
+            probabilities = tl.exp2(scores * TO_BASE_2 - _along(log_totals + at_totals, queries, WIDTH)[None, :])
+            weights = probabilities
+            if THRESHOLD:
+                if GROUP > 1:
+                    own_terms = _along(terms + 2 * at_totals + WIDTH, positions, WIDTH)
+                kept = _is_kept(own_terms, _along(terms + 2 * at_totals, queries, WIDTH), WIDTH, THRESHOLD)
+                weights = tl.where(kept, probabilities, 0.0)
+            d_value = tl.dot(weights.to(query.dtype), d_context, d_value)
+            d_scores = weights * tl.dot(own_value, tl.trans(d_context))
+            d_scores -= probabilities * _along(overlaps + at_totals, queries, WIDTH)[None, :]
+            d_key = tl.dot(d_scores.to(query.dtype), query, d_key)
+    d_key, d_value, at_keys = d_key * (KEEP_SCALE * SCALE), d_value * KEEP_SCALE, at_values - KEY_SIZE
     store_head(d_keys_and_values + at_values, positions, d_value * key_scale, KEY_STRIDE, WIDTH, SIZE)
+    if TURNED:
+        store_turned_back(
+            d_first + at_keys, positions, d_key, key_scale, third + at_keys, waves, gammas + SIZE,
+            sums + HIDDEN + kv_head * SIZE, KEY_STRIDE, WIDTH, EPSILON,
+        )  # fmt: skip
+    else:
+        store_head(d_keys_and_values + at_keys, positions, d_key * key_scale, KEY_STRIDE, WIDTH, SIZE)
     if SUM:
-        tl.store(sums + HIDDEN + kv_head * SIZE, 0.0)  # the keys' bias moves all of a query's scores alike
-        tl.store(sums + HIDDEN + KEY_SIZE + kv_head * SIZE, tl.sum(d_value, 0))
+        key_sums = sums + HIDDEN + kv_head * SIZE + tl.arange(0, SIZE)
+        tl.store(key_sums, 0.0)  # the keys' bias moves all of a query's scores alike
+        tl.store(key_sums + KEY_SIZE, tl.sum(d_value, 0))
 
     # As queries. In square tiles, the upper diagonals of one are the lower diagonals of the next.
     own = places(query_segments + row * WIDTH, positions, ahead, _NO_QUERY, WIDTH)
     walk = _walk(key_spans + 4 * block, KEYS, LOOPS)
-    for member in tl.range(GROUP, disable_licm=True):
+    for member in tl.range(GROUP, disable_licm=True):  # what it would hoist, it would spill
         head = kv_head * GROUP + member
         at_queries, at_totals = row * WIDTH * QUERY_STRIDE + head * SIZE, (row * HEADS + head) * WIDTH
         own_query = load_head(first + at_queries, positions, QUERY_STRIDE, WIDTH, SIZE)
@@ -241,7 +250,7 @@ def long_attention_backward(
             for step in range(walk[1 + 2 * is_clear]):
                 keys = _positions(walk, step, KEYS, is_clear)
                 key = load_head(second + at_values - KEY_SIZE, keys, KEY_STRIDE, WIDTH, SIZE)
-                value = load_head(second + at_values, keys, KEY_STRIDE, WIDTH, SIZE)
+                value = load_head(third + at_values, keys, KEY_STRIDE, WIDTH, SIZE)
                 scores, d_weights = tl.dot(own_query, tl.trans(key)), tl.dot(own_d_context, tl.trans(value))
                 if not is_clear:
                     gaps = own[:, None] - places(key_segments + row * WIDTH, keys, 0, _NO_KEY, WIDTH)[None, :]
@@ -257,9 +266,15 @@ def long_attention_backward(
                     _store_in_line(d_bias, diagonal, carried + lower, WIDTH)
                     carried, diagonal = upper, diagonal + BLOCK
         d_query *= KEEP_SCALE * SCALE
-        store_head(d_first + at_queries, positions, d_query * query_scale, QUERY_STRIDE, WIDTH, SIZE)
+        if TURNED:
+            store_turned_back(
+                d_first + at_queries, positions, d_query, query_scale, third + at_queries, waves, gammas,
+                sums + head * SIZE, QUERY_STRIDE, WIDTH, EPSILON,
+            )  # fmt: skip
+        else:
+            store_head(d_first + at_queries, positions, d_query * query_scale, QUERY_STRIDE, WIDTH, SIZE)
         if SUM:
-            tl.store(sums + head * SIZE, tl.sum(d_query, 0))
+            tl.store(sums + head * SIZE + tl.arange(0, SIZE), tl.sum(d_query, 0))
         if BIASED:
             _store_in_line(d_bias, diagonal, carried, WIDTH)
             for start in range(0, 2 * WIDTH, 4 * BLOCK):
@@ -267,57 +282,58 @@ def long_attention_backward(
                 tl.store(d_bias + at, 0.0, (at < 2 * WIDTH) & ((at < lowest_diagonal) | (at >= diagonal + BLOCK)))
 
 
-def forward(
-    settings: Settings,
-    tiling: dict[str, int],
-    projections: Sequence[Tensor],
-    labels: Sequence[Tensor],
-    bias: Tensor | None,
-    key_spans: Tensor,
-) -> Launch:
-    """As `attention.forward`, but the last of `labels` is dropout's `pair_terms`."""
-    inputs = (*_inputs(settings, projections, labels, bias), key_spans)
-    programs, constants = _blocks(projections, tiling) * settings.heads, _constants(settings, projections, bias)
-    return Launch(long_attention_forward, programs, inputs, results_of(settings, projections), constants | tiling)
+class Operands(NamedTuple):
+    projections: Sequence[Tensor]
+    values: Tensor  # laid out as the last of those, which it is, unless `rotary.forward` left its values out
+    labels: Sequence[Tensor]  # both sides' segments, and dropout's `pair_terms`
+    bias: Tensor | None
+
+
+def forward(settings: Settings, tiling: dict[str, int], operands: Operands, key_spans: Tensor) -> Launch:
+    """Gives the context and the softmax's log totals."""
+    programs, inputs = _blocks(operands, tiling) * settings.heads, (*_inputs(settings, operands), key_spans)
+    outputs = results_of(settings, operands.projections)
+    return Launch(long_attention_forward, programs, inputs, outputs, _constants(settings, operands) | tiling)
 
 
 def backward(
     settings: Settings,
     tiling: dict[str, int],
-    projections: Sequence[Tensor],
-    labels: Sequence[Tensor],
-    bias: Tensor | None,
+    operands: Operands,
     others: Sequence[Tensor],
+    turning: Sequence[Tensor | None],
     fp8: Fp8Outputs | None,
 ) -> Launch:
     """As `attention.backward`, and also gives partial sums of the position bias's gradient.
 
     `others` are the keys' and the queries' spans, the log totals, the context's overlap with its gradient, and that.
+    `turning` is the gammas and the waves that `rotary.forward` was given. The gradient is then that of its input, and
+    where the queries' and the keys' biases would have their partial sums, each head has its gamma's.
     """
-    blocks = _blocks(projections, tiling)
-    d_bias = Shaped((1,) if bias is None else (blocks, *bias.shape), "float32")
+    blocks, turning = _blocks(operands, tiling), [others[2] if x is None else x for x in turning]
+    d_bias = Shaped((1,) if operands.bias is None else (blocks, *operands.bias.shape), "float32")
+    own = {"SUM": settings.sums_biases, "TURNED": settings.is_turned, "EPSILON": settings.epsilon}
     return Launch(
         long_attention_backward,
         blocks * settings.kv_heads,
-        (*_inputs(settings, projections, labels, bias), *others, *scale_inputs(fp8)),
-        (*gradient_outputs(settings, projections, blocks, fp8), d_bias),
-        _constants(settings, projections, bias) | tiling | {"SUM": settings.sums_biases},
+        (*_inputs(settings, operands), *others, *turning, *scale_inputs(fp8)),
+        (*gradient_outputs(settings, operands.projections, blocks, fp8), d_bias),
+        _constants(settings, operands) | tiling | own,
     )
 
 
-def _blocks(projections: Sequence[Tensor], tiling: dict[str, int]) -> int:
-    rows, width, _ = projections[0].shape
+def _blocks(operands: Operands, tiling: dict[str, int]) -> int:
+    rows, width, _ = operands.values.shape
     return rows * triton.cdiv(width, tiling["BLOCK"])
 
 
-def _constants(settings: Settings, projections: Sequence[Tensor], bias: Tensor | None) -> dict[str, Any]:
-    own = {"BIASED": bias is not None, "REACH": settings.window or 2 * projections[0].shape[1]}
-    return layout_constants(settings, projections) | own
+def _constants(settings: Settings, operands: Operands) -> dict[str, Any]:
+    own = {"BIASED": operands.bias is not None, "REACH": settings.window or 2 * operands.values.shape[1]}
+    return layout_constants(settings, operands.projections) | own
 
 
-def _inputs(
-    settings: Settings, projections: Sequence[Tensor], labels: Sequence[Tensor], bias: Tensor | None
-) -> tuple[Tensor, ...]:
+def _inputs(settings: Settings, operands: Operands) -> tuple[Tensor, ...]:
     """An input that the kernel will not read still needs some buffer."""
-    lookahead = integers(0 if settings.causal else projections[0].shape[1])
-    return projections[0], projections[-1], *labels, lookahead, labels[0] if bias is None else bias
+    projections, values, labels, bias = operands
+    lookahead = integers(0 if settings.causal else values.shape[1])
+    return projections[0], projections[-1], values, *labels, lookahead, labels[0] if bias is None else bias

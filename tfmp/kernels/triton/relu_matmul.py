@@ -25,18 +25,16 @@ def _halves(x: tl.tensor) -> Any:
 
 
 @triton.jit
-def _descriptor(
-    start: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr
-) -> Any:
-    return tl.make_tensor_descriptor(start, [ROWS, SIZE], [SIZE, 1], [TILE, STEP])
+def _descriptor(start: tl.tensor, rows: tl.tensor, size: tl.tensor, TILE: tl.constexpr, STEP: tl.constexpr) -> Any:
+    return tl.make_tensor_descriptor(start, [rows, size], [size, 1], [TILE, STEP])
 
 
 @triton.jit
 def relu_matmul(
     source: tl.tensor, matrix: tl.tensor, product_unscale: tl.tensor, bias: tl.tensor, row_keys: tl.tensor,
-    site: tl.tensor, was_active: tl.tensor, amax: tl.tensor, entries: tl.tensor,
+    site_and_tokens: tl.tensor, was_active: tl.tensor, amax: tl.tensor, entries: tl.tensor,
     output: tl.tensor, transposed: tl.tensor, unscale: tl.tensor, partial_largest: tl.tensor, rest: tl.tensor,
-    TOKENS: tl.constexpr, WIDTH: tl.constexpr, INPUTS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
+    WIDTH: tl.constexpr, INPUTS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
     TILE: tl.constexpr, COLUMNS: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -44,25 +42,26 @@ def relu_matmul(
     STEP: tl.constexpr = 128 if IN_FP8 else 64
     HALF: tl.constexpr = COLUMNS // 2
     ACROSS: tl.constexpr = SIZE // COLUMNS
-    BANDS: tl.constexpr = (TOKENS + TILE - 1) // TILE
     BITS_A_STEP: tl.constexpr = (32 * STEP + INPUTS - 1) // INPUTS
+    # No constant, so that the kernel that was compared with its reference serves any batch.
+    site, count = tl.load(site_and_tokens), tl.load(site_and_tokens + 1)
     lane, start = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * COLUMNS
-    sources, outputs = _descriptor(source, TOKENS, INPUTS, TILE, STEP), _descriptor(output, TOKENS, SIZE, TILE, HALF)
+    sources, outputs = _descriptor(source, count, INPUTS, TILE, STEP), _descriptor(output, count, SIZE, TILE, HALF)
     if IN_FP8 or BACKWARD:
         weights = _descriptor(matrix, SIZE, INPUTS, COLUMNS, STEP)
     else:
         weights = _descriptor(matrix, INPUTS, SIZE, STEP, COLUMNS)
     scale, factor = scale_for(output, amax, entries), KEEP_SCALE
     if IN_FP8:
-        transposes, factor = _descriptor(transposed, SIZE, TOKENS, HALF, TILE), factor * tl.load(product_unscale)
-    rows, words, site = tl.arange(0, TILE)[:, None], tl.arange(0, 8)[None, :], tl.load(site)
+        transposes, factor = _descriptor(transposed, SIZE, count, HALF, TILE), factor * tl.load(product_unscale)
+    rows, words = tl.arange(0, TILE)[:, None], tl.arange(0, 8)[None, :]
     largest, sums = tl.zeros((TILE, 8), tl.float32), (tl.zeros((TILE // 16, 8, HALF), tl.float32),) * 2
     done = lane  # with a count of its own, the epilogue waits for none of the next band's loads
-    for band in tl.range(lane, BANDS, LANES, flatten=True):
+    for band in tl.range(lane, tl.cdiv(count, TILE), LANES, flatten=True):
         product, bits = tl.zeros((TILE, COLUMNS), tl.float32), tl.zeros((TILE, 8), tl.int32)
         if THRESHOLD and not BACKWARD:
             tokens = band * TILE + rows
-            row_key = tl.load(row_keys + tokens // WIDTH, tokens < TOKENS, 0)
+            row_key = tl.load(row_keys + tokens // WIDTH, tokens < count, 0)
         for step in range(INPUTS // STEP):
             x = sources.load([band * TILE, step * STEP])
             weight = weights.load([start, step * STEP]).T if IN_FP8 or BACKWARD else weights.load([step * STEP, start])
@@ -87,7 +86,7 @@ def relu_matmul(
             if not BACKWARD:
                 active += tl.sum(tl.minimum(x.to(tl.int32, bitcast=True), 1) << places, 1)
             if IN_FP8:
-                largest = tl.maximum(largest, tl.where(done * TILE + rows < TOKENS, tl.max(tl.abs(x), 1), 0.0))
+                largest = tl.maximum(largest, tl.where(done * TILE + rows < count, tl.max(tl.abs(x), 1), 0.0))
             x = tl.reshape(x, (TILE, HALF))
             if BACKWARD:
                 added = sums[0] + tl.sum(tl.reshape(x, (TILE // 16, 2, 8, HALF)), 1)  # a thread's own two tokens
@@ -135,12 +134,15 @@ class ReluMatmul(NamedTuple):
         unscale: Tensor = _ONE,
         fp8: Fp8Outputs | None = None,
     ) -> Launch:
-        return self._launch((x, matrix, unscale, bias, row_keys, integers(self.noise.site), row_keys), False, fp8)
+        return self._launch((x, matrix, unscale, bias, row_keys, self._integers(x), row_keys), False, fp8)
 
     def backward(
         self, upstream: Tensor, matrix: Tensor, bits: Tensor, unscale: Tensor = _ONE, fp8: Fp8Outputs | None = None
     ) -> Launch:
-        return self._launch((upstream, matrix, unscale, unscale, bits, integers(0), bits), True, fp8)
+        return self._launch((upstream, matrix, unscale, unscale, bits, self._integers(upstream), bits), True, fp8)
+
+    def _integers(self, x: Tensor) -> np.ndarray:
+        return integers(self.noise.site, x.shape[0])
 
     def _launch(self, inputs: tuple[Tensor, ...], is_backward: bool, fp8: Fp8Outputs | None) -> Launch:
         (tokens, summed), size = inputs[0].shape, inputs[1].shape[0 if is_backward or fp8 else 1]
@@ -150,6 +152,6 @@ class ReluMatmul(NamedTuple):
             Shaped((lanes, size), "float32") if is_backward else Shaped((bands * TILING["TILE"], size // 32), "int32")
         )
         outputs = (*tile_outputs(Shaped((tokens, size), inputs[0].dtype.name), lanes * across, fp8), rest)
-        constants = {"TOKENS": tokens, "WIDTH": self.width, "INPUTS": summed, "SIZE": size, "LANES": lanes}
+        constants = {"WIDTH": self.width, "INPUTS": summed, "SIZE": size, "LANES": lanes}
         constants |= {"BACKWARD": is_backward, **self.noise.constants(), **TILING}
         return Launch(relu_matmul, lanes * across, (*inputs, *tile_inputs(fp8)), outputs, constants)

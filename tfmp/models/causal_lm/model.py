@@ -1,5 +1,7 @@
 """A decoder alone, which reads a prompt and goes on with its translation."""
 
+import functools
+
 from keras import ops
 
 from tfmp.data.rows import Plane
@@ -45,6 +47,7 @@ class LanguageModel(TranslationModel):
     def _hidden(self, rows: Tensor, target: tuple[Tensor, ...], run: Pass) -> Tensor:
         """Only where a target's token is predicted. A matmul picks those, since a gather's gradient is slow."""
         ids, segments, positions = side_of(rows, Plane.SOURCE_IDS)
-        hidden = self.decoder(self._input(ids, positions, run), rows=Rows(run, segments, positions))
         is_picked = ops.equal(target[2][..., None], ops.arange(ids.shape[1], dtype="int32"))
-        return self._scaled(ops.matmul(ops.cast(is_picked, hidden.dtype), hidden))
+        x = self._input(ids, positions, run)
+        pick = functools.partial(ops.matmul, ops.cast(is_picked, x.dtype))
+        return self._scaled(self.decoder(x, rows=Rows(run, segments, positions), pick=pick))
