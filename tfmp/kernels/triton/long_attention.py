@@ -50,7 +50,7 @@ def tilings_for(settings: Settings, width: int, is_biased: bool) -> Tilings:
         forward = {"STEP": 32, "num_stages": 3}
     elif size <= 64 and is_long and width > 2 * _SHORT_ROW:
         forward["BLOCK"] = 128
-    return Tilings(both | forward, both | backward)
+    return Tilings(both | forward, both | backward | {"APART": size == 128 and not is_long})
 
 
 @triton.jit
@@ -173,14 +173,19 @@ def long_attention_backward(
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr,
     SIZE: tl.constexpr, QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, THRESHOLD: tl.constexpr,
     KEEP_SCALE: tl.constexpr, SCALE: tl.constexpr, GROUP: tl.constexpr, BIASED: tl.constexpr, REACH: tl.constexpr,
-    LOOPS: tl.constexpr, SUM: tl.constexpr, TURNED: tl.constexpr, EPSILON: tl.constexpr,
+    LOOPS: tl.constexpr, SUM: tl.constexpr, TURNED: tl.constexpr, EPSILON: tl.constexpr, APART: tl.constexpr,
 ) -> None:  # fmt: skip
     """A block is taken as keys and then as queries. That scores each pair twice, but needs no atomic sums, whose
-    order would differ from run to run. Dropout's scale is left to the end, so `overlaps` come divided by it."""
+    order would differ from run to run. Dropout's scale is left to the end, so `overlaps` come divided by it.
+
+    With APART, the keys and each head of queries have a program of their own.
+    """
     HIDDEN: tl.constexpr = HEADS * SIZE
     KEY_SIZE: tl.constexpr = HIDDEN // GROUP
     TO_BASE_2: tl.constexpr = LOG2_E * SCALE
-    row, kv_head, block, block_start = _block_of(WIDTH, HEADS // GROUP, BLOCK)
+    PARTS: tl.constexpr = 1 + APART * GROUP
+    row, task, block, block_start = _block_of(WIDTH, HEADS // GROUP * PARTS, BLOCK)
+    kv_head, part = task // PARTS, task % PARTS
     positions, ahead = block_start + tl.arange(0, BLOCK), tl.load(lookahead)
     at_values = row * WIDTH * KEY_STRIDE + KEY_STRIDE - KEY_SIZE + kv_head * SIZE
     sums, waves = partial_sums + block * (HIDDEN + 2 * KEY_SIZE), waves + row * WIDTH * SIZE
@@ -188,54 +193,56 @@ def long_attention_backward(
         d_first, d_second, amax, entries, QUERY_STRIDE > HIDDEN
     )
 
-    # As keys. Scores are [keys, queries], so that the keys' and values' gradients need no transpose.
-    own_key = load_head(second + at_values - KEY_SIZE, positions, KEY_STRIDE, WIDTH, SIZE)
-    own_value = load_head(third + at_values, positions, KEY_STRIDE, WIDTH, SIZE)
-    own = places(key_segments + row * WIDTH, positions, 0, _NO_KEY, WIDTH)
-    d_key, d_value = tl.zeros((BLOCK, SIZE), tl.float32), tl.zeros((BLOCK, SIZE), tl.float32)
-    walk = _walk(query_spans + 4 * block, QUERIES, LOOPS)
-    own_terms = _along(terms + (2 * (row * HEADS + kv_head) + 1) * WIDTH, positions, WIDTH) if THRESHOLD else 0
-    for is_clear in tl.static_range(LOOPS):
-        for step in range(GROUP * walk[1 + 2 * is_clear]):  # as one loop, the next head's loads start early too
-            head, queries = kv_head * GROUP + step % GROUP, _positions(walk, step // GROUP, QUERIES, is_clear)
-            at_totals, bias = (row * HEADS + head) * WIDTH, position_bias + head * 2 * WIDTH
-            query = load_head(first + row * WIDTH * QUERY_STRIDE + head * SIZE, queries, QUERY_STRIDE, WIDTH, SIZE)
-            d_context = load_head(upstream + row * WIDTH * HIDDEN + head * SIZE, queries, HIDDEN, WIDTH, SIZE)
-            scores = tl.dot(own_key, tl.trans(query))
-            if not is_clear:
-                theirs = places(query_segments + row * WIDTH, queries, ahead, _NO_QUERY, WIDTH)
-                gaps, offsets = theirs[None, :] - own[:, None], positions[:, None] - queries[None, :]
-                scores = _masked(scores, gaps, bias, offsets, WIDTH, REACH, SCALE, BIASED)
-            probabilities = tl.exp2(scores * TO_BASE_2 - _along(log_totals + at_totals, queries, WIDTH)[None, :])
-            weights = probabilities
-            if THRESHOLD:
-                if GROUP > 1:
-                    own_terms = _along(terms + 2 * at_totals + WIDTH, positions, WIDTH)
-                kept = _is_kept(own_terms, _along(terms + 2 * at_totals, queries, WIDTH), WIDTH, THRESHOLD)
-                weights = tl.where(kept, probabilities, 0.0)
-            d_value = tl.dot(weights.to(query.dtype), d_context, d_value)
-            d_scores = weights * tl.dot(own_value, tl.trans(d_context))
-            d_scores -= probabilities * _along(overlaps + at_totals, queries, WIDTH)[None, :]
-            d_key = tl.dot(d_scores.to(query.dtype), query, d_key)
-    d_key, d_value, at_keys = d_key * (KEEP_SCALE * SCALE), d_value * KEEP_SCALE, at_values - KEY_SIZE
-    store_head(d_keys_and_values + at_values, positions, d_value * key_scale, KEY_STRIDE, WIDTH, SIZE)
-    if TURNED:
-        store_turned_back(
-            d_first + at_keys, positions, d_key, key_scale, third + at_keys, waves, gammas + SIZE,
-            sums + HIDDEN + kv_head * SIZE, KEY_STRIDE, WIDTH, EPSILON,
-        )  # fmt: skip
-    else:
-        store_head(d_keys_and_values + at_keys, positions, d_key * key_scale, KEY_STRIDE, WIDTH, SIZE)
-    if SUM:
-        key_sums = sums + HIDDEN + kv_head * SIZE + tl.arange(0, SIZE)
-        tl.store(key_sums, 0.0)  # the keys' bias moves all of a query's scores alike
-        tl.store(key_sums + KEY_SIZE, tl.sum(d_value, 0))
+    if part == 0:  # as keys, where scores are [keys, queries], so that their gradients need no transpose
+        own_key = load_head(second + at_values - KEY_SIZE, positions, KEY_STRIDE, WIDTH, SIZE)
+        own_value = load_head(third + at_values, positions, KEY_STRIDE, WIDTH, SIZE)
+        own = places(key_segments + row * WIDTH, positions, 0, _NO_KEY, WIDTH)
+        d_key, d_value = tl.zeros((BLOCK, SIZE), tl.float32), tl.zeros((BLOCK, SIZE), tl.float32)
+        walk = _walk(query_spans + 4 * block, QUERIES, LOOPS)
+        own_terms = _along(terms + (2 * (row * HEADS + kv_head) + 1) * WIDTH, positions, WIDTH) if THRESHOLD else 0
+        for is_clear in tl.static_range(LOOPS):
+            for step in range(GROUP * walk[1 + 2 * is_clear]):  # as one loop, the next head's loads start early too
+                head, queries = kv_head * GROUP + step % GROUP, _positions(walk, step // GROUP, QUERIES, is_clear)
+                at_totals, bias = (row * HEADS + head) * WIDTH, position_bias + head * 2 * WIDTH
+                query = load_head(first + row * WIDTH * QUERY_STRIDE + head * SIZE, queries, QUERY_STRIDE, WIDTH, SIZE)
+                d_context = load_head(upstream + row * WIDTH * HIDDEN + head * SIZE, queries, HIDDEN, WIDTH, SIZE)
+                scores = tl.dot(own_key, tl.trans(query))
+                if not is_clear:
+                    theirs = places(query_segments + row * WIDTH, queries, ahead, _NO_QUERY, WIDTH)
+                    gaps, offsets = theirs[None, :] - own[:, None], positions[:, None] - queries[None, :]
+                    scores = _masked(scores, gaps, bias, offsets, WIDTH, REACH, SCALE, BIASED)
+                probabilities = tl.exp2(scores * TO_BASE_2 - _along(log_totals + at_totals, queries, WIDTH)[None, :])
+                weights = probabilities
+                if THRESHOLD:
+                    if GROUP > 1:
+                        own_terms = _along(terms + 2 * at_totals + WIDTH, positions, WIDTH)
+                    kept = _is_kept(own_terms, _along(terms + 2 * at_totals, queries, WIDTH), WIDTH, THRESHOLD)
+                    weights = tl.where(kept, probabilities, 0.0)
+                d_value = tl.dot(weights.to(query.dtype), d_context, d_value)
+                d_scores = weights * tl.dot(own_value, tl.trans(d_context))
+                d_scores -= probabilities * _along(overlaps + at_totals, queries, WIDTH)[None, :]
+                d_key = tl.dot(d_scores.to(query.dtype), query, d_key)
+        d_key, d_value, at_keys = d_key * (KEEP_SCALE * SCALE), d_value * KEEP_SCALE, at_values - KEY_SIZE
+        store_head(d_keys_and_values + at_values, positions, d_value * key_scale, KEY_STRIDE, WIDTH, SIZE)
+        if TURNED:
+            store_turned_back(
+                d_first + at_keys, positions, d_key, key_scale, third + at_keys, waves, gammas + SIZE,
+                sums + HIDDEN + kv_head * SIZE, KEY_STRIDE, WIDTH, EPSILON,
+            )  # fmt: skip
+        else:
+            store_head(d_keys_and_values + at_keys, positions, d_key * key_scale, KEY_STRIDE, WIDTH, SIZE)
+        if SUM:
+            key_sums = sums + HIDDEN + kv_head * SIZE + tl.arange(0, SIZE)
+            tl.store(key_sums, 0.0)  # the keys' bias moves all of a query's scores alike
+            tl.store(key_sums + KEY_SIZE, tl.sum(d_value, 0))
+        if APART:
+            return
 
     # As queries. In square tiles, the upper diagonals of one are the lower diagonals of the next.
     own = places(query_segments + row * WIDTH, positions, ahead, _NO_QUERY, WIDTH)
     walk = _walk(key_spans + 4 * block, KEYS, LOOPS)
-    for member in tl.range(GROUP, disable_licm=True):  # what it would hoist, it would spill
-        head = kv_head * GROUP + member
+    for member in tl.range(1 if APART else GROUP, disable_licm=True):  # what it hoists, it spills
+        head = kv_head * GROUP + (part - 1 if APART else member)
         at_queries, at_totals = row * WIDTH * QUERY_STRIDE + head * SIZE, (row * HEADS + head) * WIDTH
         own_query = load_head(first + at_queries, positions, QUERY_STRIDE, WIDTH, SIZE)
         own_d_context = load_head(upstream + row * WIDTH * HIDDEN + head * SIZE, positions, HIDDEN, WIDTH, SIZE)
@@ -315,7 +322,7 @@ def backward(
     own = {"SUM": settings.sums_biases, "TURNED": settings.is_turned, "EPSILON": settings.epsilon}
     return Launch(
         long_attention_backward,
-        blocks * settings.kv_heads,
+        blocks * (settings.kv_heads + tiling["APART"] * settings.heads),
         (*_inputs(settings, operands), *others, *turning, *scale_inputs(fp8)),
         (*gradient_outputs(settings, operands.projections, blocks, fp8), d_bias),
         _constants(settings, operands) | tiling | own,
