@@ -1,5 +1,5 @@
-# Multi30k English-German in a third of multi30k.yml's steps. Fetch the corpus with scripts/fetch_multi30k.py.
-# A much smaller step would save little time on an H100, because the host could not launch it any faster.
+# Multi30k English-German in a quarter of multi30k.yml's steps. Fetch the corpus with scripts/fetch_multi30k.py.
+# The host's time to launch a step grows with the number of weight tensors, and with biases it would hold up an H100.
 model_dir: runs/multi30k_quick
 data:
   source_language: en
@@ -13,8 +13,10 @@ model:
   encoder_layers: 4
   decoder_layers: 4
   hidden_size: 256
-  ffn_size: 512
+  ffn_size: 1024
   heads: 4
+  bias: false
+  norm_type: rms
   dropout: 0.3
   attention_dropout: 0.1
   ffn_dropout: 0.1
@@ -22,13 +24,13 @@ optimizer:
   learning_rate: 4e-3
   warmup_steps: 300
   decay: cosine
-  weight_decay: 0.3
+  weight_decay: 0.6
 train:
   batch_tokens: 10240
   rdrop_weight: 1  # so small a corpus overfits, and this helps more than a larger batch or a wider model does
-  max_steps: 2600
+  max_steps: 2050
   log_every: 200
-  eval_every: 1300
+  eval_every: 1025
 decoding:
   beam_size: 5
   length_penalty: 1.5  # at 1, its translations of val are 3% shorter than the references

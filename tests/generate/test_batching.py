@@ -33,6 +33,15 @@ def test_a_few_long_lines_get_a_narrow_batch():
     assert (long.slots, len(long.members), short.slots) == (32, 32, 128)
 
 
+def test_a_retry_takes_a_shape_that_is_compiled_already_if_that_has_room():
+    def sizes(length, *compiled):
+        batches = Batcher(128, 4, 16_384, True, None, compiled).batches([Job([7] * length, [], 0, 128)] * 600)
+        return [(batch.sizes, len(batch.members)) for batch in batches]
+
+    assert sizes(9, (128, 32, 74), (32, 64, 138)) == [((32, 64, 138), 512), ((32, 64, 138), 88)]
+    assert sizes(40, (32, 32, 138)) == sizes(40) == [((128, 64, 138), 600)]
+
+
 def test_the_output_limit_neither_widens_the_sources_nor_lifts_the_memory_bound():
     batcher = Batcher(128, 4, 2048, True)
     (roomy,) = batcher.batches([Job([7] * 8, [], 0, 8192)])

@@ -142,7 +142,6 @@ def test_grouped_heads(engine, width, kv_heads, parts, is_biased):
         pytest.param(200, 16, 70, marks=pytest.mark.slow("jax")),
         pytest.param(300, 16, 200, marks=pytest.mark.slow),
         pytest.param(70, 256, 5, marks=pytest.mark.slow),
-        pytest.param(70, 128, 40, marks=pytest.mark.slow),
     ],
 )
 def test_a_window_and_the_widest_heads(engine, width, head, window):

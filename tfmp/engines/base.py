@@ -174,6 +174,9 @@ class Engine(ABC):
     def prepare(self, compiled: Callable[..., Any], arguments: Sequence[Any]) -> None:
         """Does as much of compiling as the framework can without running it."""
 
+    def load_side_by_side(self, compiled: Callable[..., Any], calls: Sequence[Any]) -> None:  # noqa: B027
+        """May compile it for several calls' shapes at once, and run those. A fault is left for a later call."""
+
     @abstractmethod
     def with_gradients(self, function: Callable[..., Tensor]) -> Callable[..., Any]:
         """From f(*inputs) to g(upstream, *inputs), which gives f's output and the inputs' gradients."""

@@ -1,6 +1,6 @@
 """Groups sentences of like length for the search, in few shapes where each shape has to be compiled."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ _NARROWEST = 32
 _FEW_SENTENCES = 4  # a shape of its own, so that one typed line does not pay for a full batch
 _NARROWING = 4  # and a narrower one, so that a few long sentences do not hold a full batch for all their steps
 _TURNS = 16  # sentences for each slot, so that few steps run while the last ones end
+
+Sizes = tuple[int, int, int]  # a batch's slots, its sources' width and its translations' capacity
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class Batch:
     intake: int
 
     @property
+    def sizes(self) -> Sizes:
+        return self.slots, self.arrays[0].shape[1], self.arrays[2].shape[1]
+
+    @property
     def arguments(self) -> tuple[np.ndarray, ...]:
         """Sizes travel as the shapes of arrays, which is how a compiled program knows them."""
         return (*self.arrays, np.zeros((self.slots, self.intake), np.int32))
@@ -58,6 +64,7 @@ class Batcher:
     token_budget: int
     has_few_shapes: bool
     terms: tuple[int, int] | None = None  # as `Search.terms`
+    compiled: Collection[Sizes] = ()  # to be taken where they have room
 
     def batches(self, jobs: Sequence[Job]) -> Iterator[Batch]:
         waiting = sorted(range(len(jobs)), key=lambda index: (-jobs[index].size, -len(jobs[index].source_ids)))
@@ -68,12 +75,15 @@ class Batcher:
             alike = sum(self._is_alike(jobs[index].size, size) for index in waiting[: slots * _TURNS])
             if self.has_few_shapes and max(alike, _FEW_SENTENCES) <= slots // _NARROWING:
                 slots //= _NARROWING
-            count = max(slots, alike)
+            widest = max(len(jobs[index].source_ids) for index in waiting[: slots * _TURNS])
+            roomy = [shape for shape in self.compiled if shape[1] >= widest and shape[2] == size]
+            slots, least_width, _ = max(roomy, default=(slots, 0, size))
+            count = max(slots, min(alike, slots * _TURNS))
             members, waiting = waiting[:count], waiting[count:]
             chosen = [jobs[index] for index in members]
             rows, width = len(chosen), max(len(job.source_ids) for job in chosen)
             if self.has_few_shapes:
-                rows, width = slots * _TURNS, _rounded(width)
+                rows, width = slots * _TURNS, max(least_width, _rounded(width))
             slots, capacity = min(slots, rows), self._padded(max(job.limit for job in chosen))
             arrays = _arrays(chosen, rows, width, capacity) + (
                 (_terms(chosen, rows, self.terms),) if self.terms else ()

@@ -4,7 +4,7 @@ import functools
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from tfmp.config import DecodingConfig
 from tfmp.data.glossary import MARK, Glossary, Term
 from tfmp.data.tokenizer import Tokenizers
 from tfmp.engines.base import QUICK_TO_COMPILE, CompilerOptions, Engine, Group, Tensor
-from tfmp.generate.batching import Batch, Batcher, Job, usual_limit
+from tfmp.generate.batching import Batch, Batcher, Job, Sizes, usual_limit
 from tfmp.generate.beams import Found, Requests, Search
 from tfmp.generate.precompiling import Call
 from tfmp.generate.predictor import Ensemble
@@ -93,6 +93,7 @@ class TextGenerator:
         if (settings := models[0].settings).is_decoder_only:
             self._token_budget = min(token_budget, _MOST_KEY_VALUES // (settings.decoder_layers * settings.key_size))
         self._tolerates_overflow = tolerates_overflow  # with a warning, since an evaluation must not end a run
+        self._compiled: dict[Search, set[Sizes]] = defaultdict(set)
         self._searcher = functools.cache(self._compile_search)
 
     def translate(
@@ -217,17 +218,26 @@ class TextGenerator:
         outcomes = self._search(weights, self._within_asked_limit(jobs, settings), search, settings)
         cut = [index for index, job in enumerate(jobs) if outcomes[index].is_cut and job.limit < longest]
         longer = [replace(jobs[index], limit=longest) for index in cut]
-        for index, again in zip(cut, self._search(weights, longer, search, settings), strict=True):
+        for index, again in zip(cut, self._search(weights, longer, search, settings, is_retry=True), strict=True):
             # One that outgrows all that the model was trained on is a loop, and more of it would be no better.
             if asked or not again.is_cut:
                 outcomes[index] = again
         return outcomes
 
     def _search(
-        self, weights: Sequence[Group], jobs: list[Job], search: Search, settings: DecodingConfig
+        self,
+        weights: Sequence[Group],
+        jobs: list[Job],
+        search: Search,
+        settings: DecodingConfig,
+        is_retry: bool = False,
     ) -> list[_Outcome]:
+        """A retry has too few jobs to repay compiling a shape of their own."""
         outcomes: dict[int, _Outcome] = {}
-        for batch in self._batches(jobs, search, settings):
+        batches = list(self._batches(jobs, search, settings, self._compiled[search] if is_retry else ()))
+        if self._engine.compiles_each_shape:
+            self._compile_new(weights, batches, search)
+        for batch in batches:
             self.before_batch()
             found = self._run(weights, batch.arguments, search)
             outcomes |= {
@@ -235,11 +245,22 @@ class TextGenerator:
             }
         return [outcomes[index] for index in range(len(jobs))]
 
-    def _batches(self, jobs: Sequence[Job], search: Search, settings: DecodingConfig) -> Iterator[Batch]:
-        has_few_shapes = self._engine.compiles_each_shape
-        return Batcher(settings.batch_size, search.beams, self._token_budget, has_few_shapes, search.terms).batches(
-            jobs
-        )
+    def _batches(
+        self, jobs: Sequence[Job], search: Search, settings: DecodingConfig, compiled: Collection[Sizes] = ()
+    ) -> Iterator[Batch]:
+        limits = settings.batch_size, search.beams, self._token_budget
+        return Batcher(*limits, self._engine.compiles_each_shape, search.terms, compiled).batches(jobs)
+
+    def _compile_new(self, weights: Sequence[Group], batches: Sequence[Batch], search: Search) -> None:
+        """Side by side, on zeros."""
+        began, compiled = time.perf_counter(), self._compiled[search]
+        new = {batch.sizes: batch.arguments for batch in batches if batch.sizes not in compiled}
+        if len(new) > 1:
+            self.before_batch()
+            zeros = [(list(weights), *self._engine.put(tuple(map(np.zeros_like, arrays)))) for arrays in new.values()]
+            self._engine.load_side_by_side(self._searcher(search), zeros)
+        compiled.update(new)
+        self.first_run_seconds += time.perf_counter() - began
 
     def _run(self, weights: Sequence[Group], arrays: tuple[np.ndarray, ...], search: Search) -> Found:
         began = time.perf_counter()

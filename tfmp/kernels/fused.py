@@ -50,7 +50,7 @@ def launcher_for(target: Target) -> Launcher:
 class FusedKernels(ReferenceKernels):
     """`operations` names those to fuse, of attention, norm, activation, loss and adapter."""
 
-    leans_on_xla_fusion = False
+    leans_on_xla_fusion, adds_in_matmuls = False, True
 
     def __init__(self, launch: Launcher, operations: Collection[str], multiprocessors: int | None = None) -> None:
         self._launch, self._operations, self.multiprocessors = launch, operations, multiprocessors
@@ -120,8 +120,7 @@ class FusedKernels(ReferenceKernels):
     def first_norm(self, x: Tensor, norm: NormWeights) -> tuple[Tensor, Tensor]:
         if "norm" not in self._operations:
             return super().first_norm(x, norm)
-        # Adding nothing costs less than XLA's sums for the weights' gradients.
-        return self.add_norm(x, ops.zeros(x.shape, x.dtype), None, None, norm)
+        return self.add_norm(x, None, None, None, norm)
 
     def add_norm(
         self, residual: Tensor, branch: Tensor, bias: Tensor | None, dropout: Dropout | None, norm: NormWeights
@@ -134,6 +133,7 @@ class FusedKernels(ReferenceKernels):
 
         def forward(amax: Tensor | None, row_keys: Tensor, *inputs: Tensor) -> Any:
             total, normed = self._launch(add_norm.forward(inputs, row_keys, settings, handover.of_output(amax)))
+            total = inputs[0] if branch is None else total
             return (total, ops.cast(normed, total.dtype)), (amax, total, inputs[3], row_keys)
 
         def backward(saved: Any, *upstream: Tensor) -> Any:
@@ -141,7 +141,7 @@ class FusedKernels(ReferenceKernels):
             launch = add_norm.backward(total, upstream, gamma, row_keys, settings, handover.of_gradients(amax))
             d_residual, d_branch, sums = self._launch(launch)
             d_branch = ops.cast(d_branch, total.dtype) if launch.constants["APART"] else d_residual
-            return None, None, d_residual, d_branch, *ops.unstack(ops.sum(sums, axis=0))
+            return None, None, d_residual, None if branch is None else d_branch, *ops.unstack(ops.sum(sums, axis=0))
 
         bias, beta = (bias_or_zeros(vector, residual.shape[-1]) for vector in (bias, norm.beta))
         return bridge.with_gradient(forward, backward)(

@@ -17,7 +17,7 @@ Tensor = Any
 SPREAD, MIX_1, MIX_2 = 0x9E3779B9, 0x7FEB352D, 0x846CA68B
 WIDEST_HASHED_ROW = 128  # in wider ones, a hash for each query and key would cost more than all else in attention
 LARGEST_MERGED_RANK = 64  # of a layer's adapters together; with more, their partial sums weigh as much as a pass
-_SMALL_VOCABULARY, _CHUNK_BYTES = 2**16, 2**30
+_SMALL_VOCABULARY, _CHUNK_BYTES = 2**16, 5 * 2**28  # each chunk costs a pass over the table's gradient
 
 
 @dataclass(frozen=True)
@@ -156,6 +156,7 @@ class Kernels(ABC):
     """The operations are cut where a fused kernel can replace them. Tensors come and go as [rows, positions, size]."""
 
     leans_on_xla_fusion: bool  # whether there are passes around the matmuls for XLA to fold into them
+    adds_in_matmuls = False  # whether a residual is best added by the matmul that gives its branch
     amax_history: AmaxHistory | None = None  # set in fp8
     row_keys: Tensor | None = None  # for the adapters' dropout, which None turns off
     multiprocessors: int | None = None  # of a Hopper GPU, where a ReLU is to be the epilogue of the matmul before it

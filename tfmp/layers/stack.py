@@ -152,8 +152,11 @@ class Stack(NamedLayer):
             if pick and block is self.blocks[-1] and not block.mixes_positions:
                 residual, x, pick = pick(residual), pick(x), None
             branch = apply(block, x)
-            dropout = run.dropout(self.settings.dropout, block.last.name)
-            total, x = run.kernels.add_norm(residual, branch, block.last.values().bias, dropout, norm)
+            dropout, bias = run.dropout(self.settings.dropout, block.last.name), block.last.values().bias
+            if run.kernels.adds_in_matmuls and block.input_role and dropout is None and bias is None:
+                total, x = run.kernels.first_norm(residual + branch, norm)  # XLA makes the sum the matmul's epilogue
+            else:
+                total, x = run.kernels.add_norm(residual, branch, bias, dropout, norm)
             residual = x if self.final_norm is None else total
         return pick(x) if pick else x
 

@@ -210,7 +210,8 @@ class Cases:
             kernels: Kernels, x: Tensor, branch: Tensor, bias: Tensor, gamma: Tensor, beta: Tensor | None = None
         ) -> Tensor:
             norm, dropout = NormWeights(gamma, beta, self._model.norm_epsilon), self._dropout(self._model.dropout, rows)
-            return to_float32(ops.stack(kernels.add_norm(self._narrow(x), self._narrow(branch), bias, dropout, norm)))
+            _, x = kernels.first_norm(self._narrow(x), norm)
+            return to_float32(ops.stack(kernels.add_norm(x, self._narrow(branch), bias, dropout, norm)))
 
         shape, vectors = (rows, width, hidden), 2 + (self._model.norm_type == "layer")
         return Case(function, [self._normal(*size) for size in (shape, shape, *[(hidden,)] * vectors)], (2, *shape))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from tfmp.engines.tensorflow.trainer import TensorFlowTrainer
 from tfmp.engines.tensorflow.xla_options import compiling_with
 from tfmp.errors import HardwareError
 from tfmp.hardware.nvml import query_gpus
+
+_MOST_AT_ONCE = 2  # each needs its own memory on the device
 
 
 class _Compiled:
@@ -177,6 +180,12 @@ class TensorFlowEngine(Engine):
     def prepare(self, compiled: Callable[..., Any], arguments: Sequence[Any]) -> None:
         if isinstance(compiled, _Compiled):
             compiled.placed.get_concrete_function(*arguments)
+
+    def load_side_by_side(self, compiled: Any, calls: Sequence[Any]) -> None:
+        with compiling_with(compiled.options), ThreadPoolExecutor(_MOST_AT_ONCE, "tfmp-loading") as pool:
+            for arguments in calls:
+                self.prepare(compiled, arguments)
+                pool.submit(compiled.placed, *arguments)
 
     def with_gradients(self, function: Callable[..., Tensor]) -> Callable[..., Any]:
         def both(upstream: Tensor, *inputs: Tensor) -> Any:

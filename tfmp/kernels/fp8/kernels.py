@@ -32,6 +32,7 @@ from tfmp.kernels.triton.launch import Launcher, noise_of
 
 class Fp8Kernels(FusedKernels):
     amax_history: AmaxHistory
+    adds_in_matmuls = False  # a norm hands the branch its gradient in fp8
 
     def __init__(
         self, launch: Launcher, operations: Collection[str], multiprocessors: int | None, history: AmaxHistory

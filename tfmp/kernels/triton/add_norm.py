@@ -31,15 +31,17 @@ def add_norm_forward(
     site: tl.tensor, amax: tl.tensor, entry: tl.tensor, total: tl.tensor, normed: tl.tensor,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, HIDDEN: tl.constexpr, COLUMNS: tl.constexpr, TILE: tl.constexpr,
     EPSILON: tl.constexpr, THRESHOLD: tl.constexpr, KEEP_SCALE: tl.constexpr,
-    CENTRE: tl.constexpr,
+    CENTRE: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
     tokens, columns = (last_first() * TILE + tl.arange(0, TILE))[:, None], tl.arange(0, COLUMNS)[None, :]
     inside, at = (tokens < TOKENS) & (columns < HIDDEN), tokens.to(tl.int64) * HIDDEN + columns
     scale = scale_for(normed, amax, entry)
-    x = tl.load(branch + at, inside, 0.0).to(tl.float32) + tl.load(bias + columns, columns < HIDDEN, 0.0)
-    x = dropped(x, row_keys, tl.load(site), tokens, columns, TOKENS, WIDTH, HIDDEN, THRESHOLD, KEEP_SCALE)
-    x = (x + tl.load(residual + at, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
-    tl.store(total + at, x, inside)
+    x = tl.load(residual + at, inside, 0.0)
+    if ADD:
+        y = tl.load(branch + at, inside, 0.0).to(tl.float32) + tl.load(bias + columns, columns < HIDDEN, 0.0)
+        y = dropped(y, row_keys, tl.load(site), tokens, columns, TOKENS, WIDTH, HIDDEN, THRESHOLD, KEEP_SCALE)
+        x = (y + x.to(tl.float32)).to(total.dtype.element_ty)
+        tl.store(total + at, x, inside)
     unit, _ = _normalise(x.to(tl.float32), inside, HIDDEN, EPSILON, CENTRE)
     y = unit * tl.load(gamma + columns, columns < HIDDEN, 0.0) + tl.load(beta + columns, columns < HIDDEN, 0.0)
     tl.store(normed + at, (y * scale).to(normed.dtype.element_ty), inside)
@@ -92,11 +94,22 @@ class Settings(NamedTuple):
 
 
 def forward(inputs: Sequence[Tensor], row_keys: Tensor, settings: Settings, fp8: Fp8Outputs | None) -> Launch:
-    """From the residual, the branch, the bias, gamma and beta, gives the sum and its norm, which may be in fp8."""
-    constants = _constants(settings, inputs[0], TILING["forward_elements"])
+    """From the residual, the branch, the bias, gamma and beta, gives the sum and its norm, which may be in fp8.
+
+    Without a branch, there is no sum to write.
+    """
+    residual, branch, *vectors = inputs
+    constants = _constants(settings, residual, TILING["forward_elements"]) | {"ADD": branch is not None}
     programs = triton.cdiv(constants["TOKENS"], constants["TILE"])
-    outputs = like(inputs[0]), shaped_for(inputs[0], fp8)
-    inputs = (*inputs, row_keys, integers(settings.noise.site), *scale_inputs(fp8))
+    outputs = Shaped((1,), residual.dtype.name) if branch is None else like(residual), shaped_for(residual, fp8)
+    inputs = (
+        residual,
+        residual if branch is None else branch,
+        *vectors,
+        row_keys,
+        integers(settings.noise.site),
+        *scale_inputs(fp8),
+    )
     return Launch(add_norm_forward, programs, inputs, outputs, constants)
 
 

@@ -50,7 +50,7 @@ def tilings_for(settings: Settings, width: int, is_biased: bool) -> Tilings:
         forward = {"STEP": 32, "num_stages": 3}
     elif size <= 64 and is_long and width > 2 * _SHORT_ROW:
         forward["BLOCK"] = 128
-    return Tilings(both | forward, both | backward | {"APART": size == 128 and not is_long})
+    return Tilings(both | forward, both | backward)
 
 
 @triton.jit
@@ -173,17 +173,17 @@ def long_attention_backward(
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr,
     SIZE: tl.constexpr, QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, THRESHOLD: tl.constexpr,
     KEEP_SCALE: tl.constexpr, SCALE: tl.constexpr, GROUP: tl.constexpr, BIASED: tl.constexpr, REACH: tl.constexpr,
-    LOOPS: tl.constexpr, SUM: tl.constexpr, TURNED: tl.constexpr, EPSILON: tl.constexpr, APART: tl.constexpr,
+    LOOPS: tl.constexpr, SUM: tl.constexpr, TURNED: tl.constexpr, EPSILON: tl.constexpr,
 ) -> None:  # fmt: skip
     """A block is taken as keys and then as queries. That scores each pair twice, but needs no atomic sums, whose
     order would differ from run to run. Dropout's scale is left to the end, so `overlaps` come divided by it.
 
-    With APART, the keys and each head of queries have a program of their own.
+    Where heads come in groups, the keys and each head of queries have a program of their own.
     """
     HIDDEN: tl.constexpr = HEADS * SIZE
     KEY_SIZE: tl.constexpr = HIDDEN // GROUP
     TO_BASE_2: tl.constexpr = LOG2_E * SCALE
-    PARTS: tl.constexpr = 1 + APART * GROUP
+    PARTS: tl.constexpr = 1 + GROUP if GROUP > 1 else 1
     row, task, block, block_start = _block_of(WIDTH, HEADS // GROUP * PARTS, BLOCK)
     kv_head, part = task // PARTS, task % PARTS
     positions, ahead = block_start + tl.arange(0, BLOCK), tl.load(lookahead)
@@ -235,58 +235,57 @@ def long_attention_backward(
             key_sums = sums + HIDDEN + kv_head * SIZE + tl.arange(0, SIZE)
             tl.store(key_sums, 0.0)  # the keys' bias moves all of a query's scores alike
             tl.store(key_sums + KEY_SIZE, tl.sum(d_value, 0))
-        if APART:
+        if GROUP > 1:
             return
 
     # As queries. In square tiles, the upper diagonals of one are the lower diagonals of the next.
     own = places(query_segments + row * WIDTH, positions, ahead, _NO_QUERY, WIDTH)
     walk = _walk(key_spans + 4 * block, KEYS, LOOPS)
-    for member in tl.range(1 if APART else GROUP, disable_licm=True):  # what it hoists, it spills
-        head = kv_head * GROUP + (part - 1 if APART else member)
-        at_queries, at_totals = row * WIDTH * QUERY_STRIDE + head * SIZE, (row * HEADS + head) * WIDTH
-        own_query = load_head(first + at_queries, positions, QUERY_STRIDE, WIDTH, SIZE)
-        own_d_context = load_head(upstream + row * WIDTH * HIDDEN + head * SIZE, positions, HIDDEN, WIDTH, SIZE)
-        log_total = _along(log_totals + at_totals, positions, WIDTH)
-        overlap = _along(overlaps + at_totals, positions, WIDTH)
-        own_terms = _along(terms + 2 * at_totals, positions, WIDTH) if THRESHOLD else 0
-        d_query, carried = tl.zeros((BLOCK, SIZE), tl.float32), tl.zeros((BLOCK,), tl.float32)
-        d_bias = partial_d_bias + (block.to(tl.int64) * HEADS + head) * 2 * WIDTH
-        lowest_diagonal = walk[0] - block_start - BLOCK + WIDTH - 1
-        diagonal = lowest_diagonal
-        for is_clear in tl.static_range(LOOPS):
-            for step in range(walk[1 + 2 * is_clear]):
-                keys = _positions(walk, step, KEYS, is_clear)
-                key = load_head(second + at_values - KEY_SIZE, keys, KEY_STRIDE, WIDTH, SIZE)
-                value = load_head(third + at_values, keys, KEY_STRIDE, WIDTH, SIZE)
-                scores, d_weights = tl.dot(own_query, tl.trans(key)), tl.dot(own_d_context, tl.trans(value))
-                if not is_clear:
-                    gaps = own[:, None] - places(key_segments + row * WIDTH, keys, 0, _NO_KEY, WIDTH)[None, :]
-                    bias, offsets = position_bias + head * 2 * WIDTH, keys[None, :] - positions[:, None]
-                    scores = _masked(scores, gaps, bias, offsets, WIDTH, REACH, SCALE, BIASED)
-                if THRESHOLD:
-                    key_terms = _along(terms + 2 * at_totals + WIDTH, keys, WIDTH)
-                    d_weights = tl.where(_is_kept(own_terms, key_terms, WIDTH, THRESHOLD), d_weights, 0.0)
-                d_scores = tl.exp2(scores * TO_BASE_2 - log_total[:, None]) * (d_weights - overlap[:, None])
-                d_query = tl.dot(d_scores.to(key.dtype), key, d_query)
-                if BIASED:
-                    lower, upper = _diagonal_sums(d_scores * KEEP_SCALE, BLOCK)
-                    _store_in_line(d_bias, diagonal, carried + lower, WIDTH)
-                    carried, diagonal = upper, diagonal + BLOCK
-        d_query *= KEEP_SCALE * SCALE
-        if TURNED:
-            store_turned_back(
-                d_first + at_queries, positions, d_query, query_scale, third + at_queries, waves, gammas,
-                sums + head * SIZE, QUERY_STRIDE, WIDTH, EPSILON,
-            )  # fmt: skip
-        else:
-            store_head(d_first + at_queries, positions, d_query * query_scale, QUERY_STRIDE, WIDTH, SIZE)
-        if SUM:
-            tl.store(sums + head * SIZE + tl.arange(0, SIZE), tl.sum(d_query, 0))
-        if BIASED:
-            _store_in_line(d_bias, diagonal, carried, WIDTH)
-            for start in range(0, 2 * WIDTH, 4 * BLOCK):
-                at = start + tl.arange(0, 4 * BLOCK)
-                tl.store(d_bias + at, 0.0, (at < 2 * WIDTH) & ((at < lowest_diagonal) | (at >= diagonal + BLOCK)))
+    head = kv_head * GROUP + tl.maximum(part - 1, 0)
+    at_queries, at_totals = row * WIDTH * QUERY_STRIDE + head * SIZE, (row * HEADS + head) * WIDTH
+    own_query = load_head(first + at_queries, positions, QUERY_STRIDE, WIDTH, SIZE)
+    own_d_context = load_head(upstream + row * WIDTH * HIDDEN + head * SIZE, positions, HIDDEN, WIDTH, SIZE)
+    log_total = _along(log_totals + at_totals, positions, WIDTH)
+    overlap = _along(overlaps + at_totals, positions, WIDTH)
+    own_terms = _along(terms + 2 * at_totals, positions, WIDTH) if THRESHOLD else 0
+    d_query, carried = tl.zeros((BLOCK, SIZE), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    d_bias = partial_d_bias + (block.to(tl.int64) * HEADS + head) * 2 * WIDTH
+    lowest_diagonal = walk[0] - block_start - BLOCK + WIDTH - 1
+    diagonal = lowest_diagonal
+    for is_clear in tl.static_range(LOOPS):
+        for step in range(walk[1 + 2 * is_clear]):
+            keys = _positions(walk, step, KEYS, is_clear)
+            key = load_head(second + at_values - KEY_SIZE, keys, KEY_STRIDE, WIDTH, SIZE)
+            value = load_head(third + at_values, keys, KEY_STRIDE, WIDTH, SIZE)
+            scores, d_weights = tl.dot(own_query, tl.trans(key)), tl.dot(own_d_context, tl.trans(value))
+            if not is_clear:
+                gaps = own[:, None] - places(key_segments + row * WIDTH, keys, 0, _NO_KEY, WIDTH)[None, :]
+                bias, offsets = position_bias + head * 2 * WIDTH, keys[None, :] - positions[:, None]
+                scores = _masked(scores, gaps, bias, offsets, WIDTH, REACH, SCALE, BIASED)
+            if THRESHOLD:
+                key_terms = _along(terms + 2 * at_totals + WIDTH, keys, WIDTH)
+                d_weights = tl.where(_is_kept(own_terms, key_terms, WIDTH, THRESHOLD), d_weights, 0.0)
+            d_scores = tl.exp2(scores * TO_BASE_2 - log_total[:, None]) * (d_weights - overlap[:, None])
+            d_query = tl.dot(d_scores.to(key.dtype), key, d_query)
+            if BIASED:
+                lower, upper = _diagonal_sums(d_scores * KEEP_SCALE, BLOCK)
+                _store_in_line(d_bias, diagonal, carried + lower, WIDTH)
+                carried, diagonal = upper, diagonal + BLOCK
+    d_query *= KEEP_SCALE * SCALE
+    if TURNED:
+        store_turned_back(
+            d_first + at_queries, positions, d_query, query_scale, third + at_queries, waves, gammas,
+            sums + head * SIZE, QUERY_STRIDE, WIDTH, EPSILON,
+        )  # fmt: skip
+    else:
+        store_head(d_first + at_queries, positions, d_query * query_scale, QUERY_STRIDE, WIDTH, SIZE)
+    if SUM:
+        tl.store(sums + head * SIZE + tl.arange(0, SIZE), tl.sum(d_query, 0))
+    if BIASED:
+        _store_in_line(d_bias, diagonal, carried, WIDTH)
+        for start in range(0, 2 * WIDTH, 4 * BLOCK):
+            at = start + tl.arange(0, 4 * BLOCK)
+            tl.store(d_bias + at, 0.0, (at < 2 * WIDTH) & ((at < lowest_diagonal) | (at >= diagonal + BLOCK)))
 
 
 class Operands(NamedTuple):
@@ -322,7 +321,7 @@ def backward(
     own = {"SUM": settings.sums_biases, "TURNED": settings.is_turned, "EPSILON": settings.epsilon}
     return Launch(
         long_attention_backward,
-        blocks * (settings.kv_heads + tiling["APART"] * settings.heads),
+        blocks * (settings.kv_heads + settings.heads * (settings.heads > settings.kv_heads)),
         (*_inputs(settings, operands), *others, *turning, *scale_inputs(fp8)),
         (*gradient_outputs(settings, operands.projections, blocks, fp8), d_bias),
         _constants(settings, operands) | tiling | own,
