@@ -166,9 +166,9 @@ def test_the_prediction_is_near_what_was_measured(tokens, update, precision, gib
 
 
 def test_the_prediction_counts_both_passes_of_r_drop():
-    config = load_config(["multi30k_quick.yml"], ["model.ffn_size=512"])
+    config = load_config(["multi30k_quick.yml"])
     work = Workload.of(config, GPU.with_precision("bf16"), Vocabulary(8000, 8000, 1), None)
-    assert predicted_peak(replace(work, kernels=big_workload().kernels)) / GIB == pytest.approx(1.9, rel=0.1)
+    assert predicted_peak(replace(work, kernels=big_workload().kernels)) / GIB == pytest.approx(2.1, rel=0.1)
 
 
 @pytest.mark.parametrize(("rdrop_weight", "largest"), [(0, 4096), (1, 2048)])

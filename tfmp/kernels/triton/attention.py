@@ -2,7 +2,8 @@
 
 A program holds all of a head's keys, so there is no running softmax. It reads and writes the projections
 where the matmuls leave them, so nothing is transposed or concatenated. It does not skip the blocks that the
-mask hides: in rows this short, that saves the gradient at most 1% of a step on an H100.
+mask hides: in rows this short, that saves the gradient at most 1% of a step on an H100. A program that stays
+for more rows is no faster at 128 tokens.
 
 The queries start each token of `first`, and the keys and then the values end each token of `second`, which may be
 the same buffer. A GROUP of query heads shares a head of keys and values. On the way back one program takes the whole
