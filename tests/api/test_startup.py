@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 import time
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -57,13 +58,16 @@ def test_the_first_step_runs_while_fp32_compiles_and_the_second_waits_for_its_ti
 ):
     steps, start, queue, ended = [], side_by_side.SideBySide.__init__, Session._queue, threading.Event()
 
+    is_compiling = threading.Event()
+
     def note_step(self, *arguments, **keywords):
+        is_compiling.set()
+        time.sleep(0.6)  # in which fp32 must not be timed
         queue(self, *arguments, **keywords)
         steps.append(self.step)
 
     def measure(_, work, __, share, **___):
-        while not steps:
-            time.sleep(0.01)
+        assert is_compiling.wait(120)
         with share.timing():
             if is_stopped:
                 os.kill(os.getpid(), signal.SIGTERM)
@@ -91,13 +95,20 @@ def test_a_step_that_was_loaded_during_the_comparison_is_kept_only_if_its_kernel
 ):
     hoped, start, built = KernelChoice(("norm",), target=Target((9, 0), 87)), side_by_side.SideBySide.__init__, []
 
+    steps, is_built, load = [], threading.Event(), train_seq2seq.Seq2SeqStartup._load
+
+    def note_step(*arguments):
+        loaded = load(*arguments)
+        steps.append(weakref.ref(loaded[0].trainer))
+        return loaded
+
     def build(choice):
-        built.append(choice.fused)
+        built.append((choice.fused, sum(step() is not None for step in steps)))
+        is_built.set()
         return ReferenceKernels()
 
     def compare(*_):
-        while not built:
-            time.sleep(0.01)
+        assert is_built.wait(120)
         return hoped.without({"norm": "it is wrong"} if is_faulty else {})
 
     def losses(name):
@@ -110,8 +121,9 @@ def test_a_step_that_was_loaded_during_the_comparison_is_kept_only_if_its_kernel
     monkeypatch.setattr(train_seq2seq, "choose_kernels", lambda *_: hoped)
     monkeypatch.setattr(train_seq2seq, "verified_kernels", compare)
     monkeypatch.setattr(KernelChoice, "build", build)
+    monkeypatch.setattr(train_seq2seq.Seq2SeqStartup, "_load", note_step)
     assert losses("early") == plain
-    assert built == [("norm",), *[()] * is_faulty]
+    assert built == [(("norm",), 0), *[((), 0)] * is_faulty]  # with no earlier step alive
 
 
 @pytest.mark.slow("jax")

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -52,6 +53,26 @@ def test_a_function_is_traced_again_only_for_another_identity_or_shape_or_a_dama
     for entry in tmp_path.iterdir():
         entry.write_bytes(entry.read_bytes()[:-1] + b"?")
     assert result(2, 1) == result(2, 1) == [[-3], [5]] and len(traced) == 4
+
+
+def test_shapes_that_are_loaded_side_by_side_run_at_the_same_time_and_are_not_traced_again(make_engine):
+    import numpy as np
+    import tensorflow as tf
+
+    engine, traced, both, met = make_engine(xla=False), [], threading.Barrier(2), []
+
+    def meet():
+        met.append(len(met) >= 2 or both.wait(60) >= 0)
+        return True
+
+    def function(x):
+        traced.append(x.shape[0])
+        return x + 1, tf.numpy_function(meet, [], tf.bool)
+
+    compiled, calls = engine.compile(function), [engine.put((np.ones(size, "float32"),)) for size in (1, 2)]
+    engine.load_side_by_side(compiled, calls)
+    assert met == [True, True]
+    assert (engine.fetch(compiled(*calls[1]))[0].tolist(), traced) == ([2, 2], [1, 2])
 
 
 @pytest.mark.slow

@@ -39,7 +39,13 @@ def test_a_retry_takes_a_shape_that_is_compiled_already_if_that_has_room():
         return [(batch.sizes, len(batch.members)) for batch in batches]
 
     assert sizes(9, (128, 32, 74), (32, 64, 138)) == [((32, 64, 138), 512), ((32, 64, 138), 88)]
+    assert sizes(9, (256, 32, 138)) == sizes(9)  # more slots than are allowed
     assert sizes(40, (32, 32, 138)) == sizes(40) == [((128, 64, 138), 600)]
+
+
+def test_one_retried_line_takes_the_smallest_compiled_shape():
+    (batch,) = Batcher(128, 4, 16_384, True, None, [(4, 32, 138), (128, 32, 138)]).batches([Job([7], [], 0, 128)])
+    assert batch.sizes == (4, 32, 138)
 
 
 def test_the_output_limit_neither_widens_the_sources_nor_lifts_the_memory_bound():

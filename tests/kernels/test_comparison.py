@@ -51,6 +51,20 @@ def test_the_comparison_covers_each_kernel_that_writes_fp8(engine, monkeypatch, 
     assert ["disagrees with the reference" in fault for fault in faults.values()] == [True] * bool(broken), faults
 
 
+@pytest.mark.slow
+def test_the_comparison_covers_r_drop_in_fp8(engine, monkeypatch):
+    def launch(description):
+        if description.kernel.__name__ == "loss_and_gradient":
+            launched.append((description.constants["RDROP"], description.outputs[1].dtype))
+        return triton_interpreter.launch(description)
+
+    config, launched = tiny_config("data.max_length=16", "train.fp8_output_layer=true", "train.rdrop_weight=1"), []
+    cases = kernel_cases.Cases(config, "float32")
+    monkeypatch.setattr(kernel_cases, "Cases", lambda *_: cases)
+    assert kernel_cases.faults_of(engine, config, FusedKernels(launch, OPERATIONS), ["fp8 casts"]) == {}
+    assert launched == [(1, "float8_e5m2")]
+
+
 @pytest.mark.slow("tensorflow")
 @pytest.mark.parametrize("operation", ["attention", "activation"])
 def test_the_comparison_covers_a_position_bias_and_a_gate(make_engine, operation):
@@ -102,6 +116,7 @@ def test_the_comparison_covers_the_heads_norms_and_a_window(make_engine, fault):
 @pytest.mark.parametrize(
     ("broken", "constants", "operation", "settings"),
     [
+        ("loss_and_gradient", {"RDROP": 1}, "loss", ("train.rdrop_weight=1",)),
         ("merge_adapter", {"RANK": 2}, "adapter", ("train.lora.rank=2",)),
         ("adapter_products", {"RANK": 6}, "adapter", ("train.lora.rank=2",)),
         ("relu_matmul", {"LANES": 4}, "activation", ("model.hidden_size=128", "model.ffn_size=256")),

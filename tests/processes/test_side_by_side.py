@@ -63,6 +63,15 @@ def test_the_caller_gets_a_seat_on_a_roomy_gpu_only(processes):
         processes.run("a job", 36 * GIB, jobs.need_memory, 36 * GIB)
 
 
+def test_the_caller_gets_no_seat_ahead_of_work_that_waits_for_the_whole_gpu(processes, tmp_path):
+    start(processes, 1, jobs.never_end, tmp_path)
+    while not processes.is_busy():
+        time.sleep(0.01)
+    start(processes, 30, jobs.never_end, tmp_path)
+    time.sleep(0.2)
+    assert processes.share_for_caller(GIB, GIB) is None
+
+
 def test_a_caller_that_would_take_all_memory_at_once_gets_no_seat(processes, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
     assert processes.share_for_caller(GIB, GIB) is None

@@ -1,6 +1,7 @@
 """The start and the end of a translation run. The parts compile side by side, and each is timed alone."""
 
 import functools
+import gc
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
@@ -66,7 +67,9 @@ class Seq2SeqStartup(Startup[Seq2SeqPlan]):
             loaded = self._load_beside_others(plan, hoped) if self._is_worth_loading_early(hoped) else None
             workload = replace(workload, kernels=fused_on_every_worker(self._kernels_for(workload), workers))
             tuning = Tuning(workload, processes, plan.run.path / "autotune.json") if workers.is_chief else None
-            loaded = loaded if workload.kernels == hoped.kernels else None
+            if loaded and workload.kernels != hoped.kernels:
+                loaded = None
+                gc.collect()  # or its state would stay on the device
             if not loaded and tuning and workers.size == 1:
                 loaded = self._load_beside_others(plan, tuning.likeliest)
         self._passed_checks()

@@ -98,10 +98,18 @@ def run() -> NoReturn:
     except KeyboardInterrupt:
         code = StoppedError.exit_code
     if code == 0 and sys.argv[1] in _QUICK:
+        _leave_at_once()
+    sys.exit(code)
+
+
+def _leave_at_once() -> None:
+    """Unloading the framework would take longer than a short job. A plugin's open files need Python's own exit."""
+    from tfmp.config.families import has_loaded_plugins
+
+    if not has_loaded_plugins():
         atexit._run_exitfuncs()
         sys.stdout.flush()
-        os._exit(0)  # unloading the framework would take longer than a short job
-    sys.exit(code)
+        os._exit(0)
 
 
 def _stand_in_for_closed_streams() -> None:

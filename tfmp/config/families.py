@@ -75,6 +75,10 @@ def _add(name: str, family: type[ModelConfig], code: str) -> None:
     copyreg.pickle(family, lambda model: (_unpickled, (model.type, _packed(model.type)), model.__getstate__()))
 
 
+def has_loaded_plugins() -> bool:
+    return bool(_plugins or _imported_files)
+
+
 def model_types() -> list[str]:
     """Those known so far. Entry points are loaded only once a name is missing."""
     return sorted([*BUILT_IN, *_plugins])

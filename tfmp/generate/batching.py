@@ -76,8 +76,7 @@ class Batcher:
             if self.has_few_shapes and max(alike, _FEW_SENTENCES) <= slots // _NARROWING:
                 slots //= _NARROWING
             widest = max(len(jobs[index].source_ids) for index in waiting[: slots * _TURNS])
-            roomy = [shape for shape in self.compiled if shape[1] >= widest and shape[2] == size]
-            slots, least_width, _ = max(roomy, default=(slots, 0, size))
+            slots, least_width = self._reused(widest, size, alike) or (slots, 0)
             count = max(slots, min(alike, slots * _TURNS))
             members, waiting = waiting[:count], waiting[count:]
             chosen = [jobs[index] for index in members]
@@ -89,6 +88,11 @@ class Batcher:
                 (_terms(chosen, rows, self.terms),) if self.terms else ()
             )
             yield Batch(members, arrays, slots, slots if slots <= _FEW_SENTENCES else slots // 4)
+
+    def _reused(self, width: int, capacity: int, count: int) -> tuple[int, int] | None:
+        """The slots and width of a compiled shape: the smallest with a slot for each job, or else the largest."""
+        roomy = sorted(x[:2] for x in self.compiled if x[0] <= self.most_slots and x[1] >= width and x[2] == capacity)
+        return next((shape for shape in roomy if shape[0] >= count), roomy[-1] if roomy else None)
 
     def _padded(self, size: int) -> int:
         return usual_limit(_rounded((size - 9) // 2)) if self.has_few_shapes else size

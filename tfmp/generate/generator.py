@@ -240,6 +240,7 @@ class TextGenerator:
         for batch in batches:
             self.before_batch()
             found = self._run(weights, batch.arguments, search)
+            self._compiled[search].add(batch.sizes)
             outcomes |= {
                 index: self._outcome(Found(*(x[row] for x in found))) for row, index in enumerate(batch.members)
             }
@@ -252,14 +253,13 @@ class TextGenerator:
         return Batcher(*limits, self._engine.compiles_each_shape, search.terms, compiled).batches(jobs)
 
     def _compile_new(self, weights: Sequence[Group], batches: Sequence[Batch], search: Search) -> None:
-        """Side by side, on zeros."""
+        """On zeros, and only two at a time, as each takes its own memory."""
         began, compiled = time.perf_counter(), self._compiled[search]
-        new = {batch.sizes: batch.arguments for batch in batches if batch.sizes not in compiled}
-        if len(new) > 1:
+        new = list({batch.sizes: batch.arguments for batch in batches if batch.sizes not in compiled}.values())
+        for pair in zip(new[::2], new[1::2], strict=False):
             self.before_batch()
-            zeros = [(list(weights), *self._engine.put(tuple(map(np.zeros_like, arrays)))) for arrays in new.values()]
+            zeros = [(list(weights), *self._engine.put(tuple(map(np.zeros_like, arrays)))) for arrays in pair]
             self._engine.load_side_by_side(self._searcher(search), zeros)
-        compiled.update(new)
         self.first_run_seconds += time.perf_counter() - began
 
     def _run(self, weights: Sequence[Group], arrays: tuple[np.ndarray, ...], search: Search) -> Found:

@@ -41,6 +41,7 @@ class SideBySide:
         self._folder = tempfile.TemporaryDirectory(prefix="tfmp-turns-", ignore_cleanup_errors=True)
         self._changed = threading.Condition()
         self._budgets: list[int | None] = []  # of the running processes; None for the whole GPU
+        self._waiting: list[int | None] = []  # and of those that have yet to start
         self._processes: list[subprocess.Popen[str]] = []
         self._is_closed = False
         self._environment = dict(os.environ)  # before an engine in this process adds its own settings
@@ -104,7 +105,7 @@ class SideBySide:
         budget = self._budget(resting_need) or 0
         with self._changed:
             left = (self.free_memory or 0) - budget
-            if None in self._budgets or sum(filter(None, self._budgets)) > left:
+            if None in self._budgets + self._waiting or sum(filter(None, self._budgets)) > left:
                 return None
             self._capacity = left
         return MemoryShare(Path(self._folder.name), self.largest_pool)
@@ -121,7 +122,9 @@ class SideBySide:
 
     def _run_within(self, budget: int | None, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
         with self._changed:
+            self._waiting.append(budget)
             self._changed.wait_for(lambda: self._is_closed or self._has_room(budget))
+            self._waiting.remove(budget)
             if self._is_closed:
                 raise CancelledError
             self._budgets.append(budget)

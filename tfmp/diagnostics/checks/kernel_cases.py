@@ -246,9 +246,10 @@ class Cases:
         """A norm, cross-attention, a norm and the loss: every kernel that hands fp8 to a layer."""
         model = with_heads_compared(self._model, self._width)
         hidden, size = model.hidden_size, model.attention_size
-        shape, vocab_size = (1, self._width, hidden), 1000
+        terms = LossTerms(0.1, self._config.train.rdrop_weight)
+        shape, vocab_size = (1 + bool(terms.rdrop_weight), self._width, hidden), 1000
         labels = self._generator.integers(vocab_size, size=shape[:2], dtype=np.int32)
-        segments = np.arange(self._width, dtype=np.int32)[None, :] // 8 + 1
+        segments = np.tile(np.arange(self._width, dtype=np.int32) // 8 + 1, (shape[0], 1))
         amax = np.array([8, 1, 1, 16, 2, 4, 8, 1, 16, 16, 2, 1], np.float32)
         layers = ["query", "key_value", "last", *[OUTPUT_LAYER] * self._config.train.fp8_output_layer]
         neighbours = {"first": Neighbours(None, "query"), "second": Neighbours("last", None)}
@@ -269,7 +270,7 @@ class Cases:
             # Beside a residual of ones, the branch's size tells in the result, though that is normalised.
             _, x = kernels.add_norm(ops.ones(shape, self._dtype), branch, None, None, second)
             output = OutputWeights(table, None, vocab_size)
-            return kernels.loss(x, output, ops.convert_to_tensor(labels), ops.ones(shape[:2]), LossTerms(0.1))
+            return kernels.loss(x, output, ops.convert_to_tensor(labels), ops.ones(shape[:2]), terms)
 
         sizes = ((hidden, size + 2 * model.key_size), (size, hidden), (padded_vocabulary(vocab_size), hidden))
         weights = [self._normal(*each, scale=hidden**-0.5) for each in sizes]

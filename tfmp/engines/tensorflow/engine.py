@@ -25,8 +25,6 @@ from tfmp.engines.tensorflow.xla_options import compiling_with
 from tfmp.errors import HardwareError
 from tfmp.hardware.nvml import query_gpus
 
-_MOST_AT_ONCE = 2  # each needs its own memory on the device
-
 
 class _Compiled:
     """A function whose compiler options are in force whenever it meets new shapes."""
@@ -182,7 +180,7 @@ class TensorFlowEngine(Engine):
             compiled.placed.get_concrete_function(*arguments)
 
     def load_side_by_side(self, compiled: Any, calls: Sequence[Any]) -> None:
-        with compiling_with(compiled.options), ThreadPoolExecutor(_MOST_AT_ONCE, "tfmp-loading") as pool:
+        with compiling_with(compiled.options), ThreadPoolExecutor(len(calls), "tfmp-loading") as pool:
             for arguments in calls:
                 self.prepare(compiled, arguments)
                 pool.submit(compiled.placed, *arguments)
