@@ -1,5 +1,6 @@
 """A real run on the CPU, whose start takes it for a roomy GPU with made-up timings."""
 
+import gc
 import os
 import shutil
 import signal
@@ -91,7 +92,7 @@ def test_the_first_step_runs_while_fp32_compiles_and_the_second_waits_for_its_ti
 @pytest.mark.slow
 @pytest.mark.parametrize("is_faulty", [False, True])
 def test_a_step_that_was_loaded_during_the_comparison_is_kept_only_if_its_kernels_pass(
-    cli, trained_run, tmp_path, monkeypatch, is_faulty
+    cli, trained_run, tmp_path, monkeypatch, request, is_faulty
 ):
     hoped, start, built = KernelChoice(("norm",), target=Target((9, 0), 87)), side_by_side.SideBySide.__init__, []
 
@@ -122,6 +123,8 @@ def test_a_step_that_was_loaded_during_the_comparison_is_kept_only_if_its_kernel
     monkeypatch.setattr(train_seq2seq, "verified_kernels", compare)
     monkeypatch.setattr(KernelChoice, "build", build)
     monkeypatch.setattr(train_seq2seq.Seq2SeqStartup, "_load", note_step)
+    request.addfinalizer(gc.enable)
+    gc.disable()
     assert losses("early") == plain
     assert built == [(("norm",), 0), *[((), 0)] * is_faulty]  # with no earlier step alive
 
