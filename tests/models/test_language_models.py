@@ -60,17 +60,26 @@ def test_any_end_token_stops_it_and_so_does_a_line_break_without_a_template(tmp_
         assert ours.translate(sources, **search) == greedy
 
 
-@pytest.mark.slow("tensorflow")
-def test_logits_for_the_targets_alone_give_the_same_gradient_with_a_smaller_matmul(engine):
+@pytest.mark.slow
+def test_logits_and_the_last_block_for_the_targets_alone_give_the_same_gradient_with_smaller_matmuls(
+    engine, monkeypatch
+):
+    """The last block's first layer is as wide as the vocabulary."""
+    from tfmp.models.causal_lm.blocks import FeedForward
+
     rows, outcomes = some_rows(joined=True), []
-    for capacity in (None, 10):
+    for capacity, mixes_positions in ((None, True), (10, True), (10, False)):
+        monkeypatch.setattr(FeedForward, "mixes_positions", mixes_positions)
         step = make_step(engine, *GEMMA, *NO_DROPOUT[:2])
         step.task.model.target_capacity = capacity
         flops = [matmul.flops for matmul in step.trainer.inspect(stage(step, rows)).matmuls]
-        outcomes.append((*first_gradient(step, rows), flops.count(2 * 4 * 10 * 32 * 128)))
-    assert outcomes[0][0].loss == pytest.approx(outcomes[1][0].loss)
-    assert relative_error(outcomes[1][1], outcomes[0][1]) < 1e-5
-    assert [outcome[2] for outcome in outcomes] == [0, 3]
+        a_prompt_token = step.task.model.training_flops(16)[0]
+        outcomes.append((*first_gradient(step, rows), flops.count(2 * 4 * 10 * 32 * 128), a_prompt_token))
+    for metrics, gradient, *_ in outcomes[1:]:
+        assert metrics.loss == pytest.approx(outcomes[0][0].loss)
+        assert relative_error(gradient, outcomes[0][1]) < 1e-5
+    assert [outcome[2] for outcome in outcomes] == [0, 3, 6]
+    assert outcomes[1][3] - outcomes[2][3] == 6 * 3 * 32 * 64
 
 
 @pytest.mark.slow

@@ -90,6 +90,7 @@ def run() -> NoReturn:
     _stand_in_for_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    is_quick = any(name in _QUICK for name in sys.argv[1:2])  # before a user's code is given other arguments
     try:
         interrupt_on_signals()
         code = main()
@@ -97,7 +98,7 @@ def run() -> NoReturn:
             signal.signal(number, signal.SIG_IGN)
     except KeyboardInterrupt:
         code = StoppedError.exit_code
-    if code == 0 and sys.argv[1] in _QUICK:
+    if code == 0 and is_quick:
         _leave_at_once()
     sys.exit(code)
 
