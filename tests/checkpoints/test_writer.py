@@ -35,6 +35,7 @@ def disk(monkeypatch):
     disk.save, disk.wait = save, checkpoints.wait
     yield disk
     disk.is_free.set()
+    checkpoints.wait()  # or a write that is left would reach the next test's disk
 
 
 def test_new_bests_wait_for_no_write_and_the_host_holds_two_at_most(disk):
