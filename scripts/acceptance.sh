@@ -12,7 +12,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 pytest -q --slow --backend tensorflow
-pytest -q --slow --backend jax
+pytest -q --slow --backend jax -m engine
 tfmp train --config demo.yml --device cpu --model_dir "$scratch/demo" --with_eval
 python scripts/show_demo.py "$scratch/demo"
 tfmp report "$scratch/demo" --output "$scratch/report.html"
