@@ -119,7 +119,7 @@ def test_the_comparison_covers_the_heads_norms_and_a_window(make_engine, fault):
         ("loss_and_gradient", {"RDROP": 1}, "loss", ("train.rdrop_weight=1",)),
         ("merge_adapter", {"RANK": 2}, "adapter", ("train.lora.rank=2",)),
         ("adapter_products", {"RANK": 6}, "adapter", ("train.lora.rank=2",)),
-        ("relu_matmul", {"LANES": 4}, "activation", ("model.hidden_size=128", "model.ffn_size=256")),
+        ("relu_matmul", {"TOKENS": 640, "LANES": 4}, "activation", ("model.hidden_size=128", "model.ffn_size=256")),
         ("smooth_backward", {"BIASED": False}, "activation", FLAN_T5),
         ("long_attention_backward", {"TURNED": True}, "fp8 casts", (*GEMMA, "data.max_length=16")),
     ],
@@ -133,7 +133,8 @@ def test_the_comparison_covers_the_variants_that_a_step_runs(
     def faults(factor):
         def launch(description):
             first, *others = triton_interpreter.launch(description)
-            is_wrong = description.kernel.__name__ == broken and constants.items() <= description.constants.items()
+            sizes = {"TOKENS": description.inputs[0].shape[0]} | description.constants
+            is_wrong = description.kernel.__name__ == broken and constants.items() <= sizes.items()
             return [ops.cast(ops.cast(first, "float32") * factor, first.dtype) if is_wrong else first, *others]
 
         return kernel_cases.faults_of(engine, config, FusedKernels(launch, OPERATIONS, multiprocessors=4), [operation])
